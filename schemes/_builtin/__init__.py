@@ -1,0 +1,1 @@
+"""One file per kind of scheme. Each lists its schemes in `SCHEMES`."""

@@ -1,0 +1,2 @@
+class SchemeError(ValueError):
+    """A scheme is unknown or ill-formed."""

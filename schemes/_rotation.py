@@ -1,0 +1,15 @@
+"""The orthonormal Hadamard transform on each run of 32 columns. It is its own inverse."""
+
+import torch
+from torch import Tensor
+
+ROTATION = 32
+
+
+def rotate(x: Tensor) -> Tensor:
+    # Butterflies, because tall [n, 32] x [32, 32] products are reported to zero rows on gfx1201.
+    runs = x.unflatten(-1, (-1, ROTATION))
+    for _ in range(ROTATION.bit_length() - 1):
+        even, odd = runs[..., 0::2], runs[..., 1::2]
+        runs = torch.cat([even + odd, even - odd], -1)
+    return runs.flatten(-2) * ROTATION**-0.5
