@@ -1,0 +1,21 @@
+"""nibblewise's Python API. What is not named here is private, and may change."""
+
+from ._api import dequantize, plan, quantize, verify
+from ._errors import QuantizeError
+from ._options import Options
+from ._results import Report, RoleSummary, TensorChoice, Verification
+from ._version import VERSION as __version__
+
+__all__ = [
+    "Options",
+    "QuantizeError",
+    "Report",
+    "RoleSummary",
+    "TensorChoice",
+    "Verification",
+    "__version__",
+    "dequantize",
+    "plan",
+    "quantize",
+    "verify",
+]

@@ -1,0 +1,50 @@
+"""The public functions. Each imports its job when called, so that `import quantizer` needs no torch."""
+
+from pathlib import Path
+
+from ._errors import user_errors
+from ._options import Options
+from ._results import Report, Verification
+
+
+def plan(
+    model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
+) -> Report:
+    """What `quantize` would do, from the headers alone. Writes nothing."""
+    with user_errors():
+        from ._jobs.quantize import Job
+
+        return Job(model, scheme, output, options or Options()).report()
+
+
+def quantize(
+    model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
+) -> Report:
+    """Quantizes a folder, a Hub id or a short name into `output`, by default `<model>-<scheme>`."""
+    with user_errors():
+        from ._jobs.quantize import run
+
+        return run(model, scheme, output, options or Options())
+
+
+def verify(folder: str | Path, source: str | Path | None = None, *, device: str | None = None) -> Verification:
+    """Checks a checkpoint against itself and, if given, against its source. Damage is returned, not raised."""
+    with user_errors():
+        from ._verify import verify_folder
+
+        return verify_folder(Path(folder).expanduser(), source, device)
+
+
+def dequantize(
+    model: str | Path,
+    output: str | Path,
+    *,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Writes a plain checkpoint, with the source's names and layout, in `dtype` or else the source's."""
+    with user_errors():
+        from ._jobs.dequantize import run
+
+        return run(model, Path(output).expanduser(), dtype, overwrite, progress)

@@ -1,0 +1,33 @@
+"""The commands that take a finished checkpoint."""
+
+import click
+
+from .. import _api
+from .._errors import QuantizeError
+from .summary import worst_lines
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--source", metavar="MODEL", help="Also measure the errors against this model.")
+@click.option("--device", metavar="cpu|cuda[:N]", help="[default: the GPU if there is one]")
+def verify(folder: str, source: str | None, device: str | None) -> None:
+    """Check that a checkpoint is whole and consistent."""
+    result = _api.verify(folder, source, device=device)
+    for note in result.notes:
+        click.echo(f"Warning: {note}", err=True)
+    if not result.ok:
+        raise QuantizeError(f"{folder} does not verify: " + "; also, ".join(result.problems))
+    click.echo(f"OK: {folder} holds all its {result.tensors:,} tensors, as its config and index describe them")
+    if result.relative_mse is not None:
+        click.echo("\n".join([f"Relative MSE against the source: {result.relative_mse}", *worst_lines(result.worst)]))
+
+
+@click.command()
+@click.argument("model", metavar="DIR")
+@click.option("--output", required=True, metavar="DIR")
+@click.option("--dtype", metavar="bfloat16|float16|float32", help="[default: the source's]")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier output of nibblewise.")
+def dequantize(model: str, output: str, dtype: str | None, overwrite: bool) -> None:
+    """Write a plain checkpoint that transformers loads."""
+    click.echo(f"Wrote {_api.dequantize(model, output, dtype=dtype, overwrite=overwrite, progress=True)}")

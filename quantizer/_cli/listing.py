@@ -1,0 +1,31 @@
+"""The commands that describe schemes, families and checkpoints."""
+
+import click
+
+from .._errors import user_errors
+from .._wording import table
+
+
+@click.command("list")
+def list_command() -> None:
+    """Show the schemes, recipes and model families."""
+    from model_registry._family import all_families
+    from schemes import all_schemes
+
+    from .._layouts import LAYOUTS
+    from .._plan.recipes import all_recipes
+
+    with user_errors():
+        schemes = [
+            (
+                " = ".join((scheme.name, *scheme.aliases)),
+                f"{scheme._nominal_bits:.2f}",
+                "stock vLLM" if LAYOUTS[0].serves(scheme) else "plug-in",
+                scheme.summary,
+            )
+            for scheme in all_schemes()
+        ]
+        families = [(family.name, family.title, " ".join(family.models)) for family in all_families()]
+    click.echo(table([("SCHEME", "BITS", "SERVED BY", ""), *schemes]) + "\n")
+    click.echo(table([("RECIPE", ""), *((recipe.name, recipe.summary) for recipe in all_recipes())]) + "\n")
+    click.echo(table([("FAMILY", "", "SHORT NAMES"), *families]))

@@ -1,0 +1,101 @@
+"""The flags of the main job."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import _api
+from .._errors import QuantizeError
+from .._options import Options
+from .._version import VERSION
+from .frame import Commands
+from .summary import report_json, report_text
+
+
+def _settings(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for value in values:
+        selector, _, scheme = value.rpartition("=")
+        if not selector or not scheme:
+            raise click.BadParameter(f"{value!r} must be ROLE_OR_GLOB=SCHEME, like attention=same.")
+        settings.pop(selector, None)  # The last one wins, so a repeat moves to the end.
+        settings[selector] = scheme
+    return settings
+
+
+def _codebook(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    is_file = not re.search(r"[\d\]][\s,]+-?\d", text) and Path(text).is_file()
+    content = Path(text).read_text(encoding="utf-8-sig", errors="replace") if is_file else text
+    try:
+        return [int(word) for word in re.split(r"[\s,;\[\]()]+", content) if word]
+    except ValueError:
+        raise QuantizeError(f"--codebook {text} must be 16 whole numbers from -128 to 127, or a file of them") from None
+
+
+@click.group(cls=Commands, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="nibblewise")
+@click.option("--model", metavar="MODEL", help="A folder, a Hub id, or a short name from `quantize list`.")
+@click.option("--scheme", metavar="SCHEME", help="A scheme or recipe from `quantize list`.")
+@click.option("--output", metavar="DIR", help="[default: <model>-<scheme>, in the current folder]")
+@click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
+@click.option("--set", multiple=True, callback=_settings, metavar="ROLE_OR_GLOB=SCHEME|same|keep", help="Repeats.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Keep these tensors as they are. Repeats.")
+@click.option("--codebook", metavar="VALUES|FILE", help="Another table of 16 int8 values.")
+@click.option("--importance", default="auto", metavar="auto|weights|off", help="What weights the search's error.")
+@click.option(
+    "--layout", metavar="compressed-tensors|quark|plugin", help="[default: what stock vLLM serves, else plugin]"
+)
+@click.option("--family", metavar="FILE", help="A TOML description of a model that the registry lacks.")
+@click.option(
+    "--tp", type=click.IntRange(1), metavar="N", help="Refuse a plan that N-way tensor parallelism cannot serve."
+)
+@click.option("--expert-parallel", is_flag=True, help="With --tp: experts stay whole.")
+@click.option("--shard-size", default=Options().shard_size, metavar="SIZE", show_default=True)
+@click.option("--device", metavar="cpu|cuda[:N,...]|all", help="[default: the GPU if there is one]")
+@click.option("--gpu-streaming", is_flag=True, help="Stay within 2 GiB of GPU memory and 2 GiB of RAM.")
+@click.option("--threads", type=click.IntRange(1), metavar="N", help="Worker threads for each device.")
+@click.option("--max-memory", metavar="SIZE", help="A cap on the workers' buffers, like 512MB.")
+@click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster with shared storage.")
+@click.option("--push", metavar="ORG/NAME", help="Upload the output to the Hub.")
+@click.option("--private", is_flag=True, help="With --push: create a private repository.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier output of nibblewise.")
+@click.option("--dry-run", is_flag=True, help="Print the plan, from headers alone.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the summary.")
+@click.pass_context
+def main(
+    context: click.Context,
+    model: str | None,
+    scheme: str | None,
+    output: str | None,
+    dry_run: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Quantizes a language model's weights for vLLM.
+
+    \b
+    quantize --model MiniMax-M2.7 --scheme mxfp4_16 --gpu-streaming
+    """
+    given = [p.opts[0] for p in context.command.params if _was_given(context, p)]
+    if context.invoked_subcommand:
+        if given:
+            raise click.UsageError(f"{given[0]} does not apply before `{context.invoked_subcommand}`.")
+        return
+    if not given:
+        click.echo(context.get_help())
+        context.exit(2)
+    if model is None:
+        raise click.UsageError("Missing option --model.")
+    flags["codebook"] = _codebook(flags["codebook"])
+    job = _api.plan if dry_run else _api.quantize
+    report = job(model, scheme, output, options=Options(**flags, progress=True))
+    click.echo(json.dumps(report_json(report)) if as_json else report_text(report, dry_run))
+
+
+def _was_given(context: click.Context, parameter: click.Parameter) -> bool:
+    return context.get_parameter_source(parameter.name or "") == click.core.ParameterSource.COMMANDLINE

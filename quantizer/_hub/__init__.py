@@ -1,0 +1,1 @@
+"""From the Hugging Face Hub and back to it."""

@@ -1,0 +1,1 @@
+"""Each command's path through source, plan, workers and writer."""

@@ -1,0 +1,110 @@
+"""The main job."""
+
+import hashlib
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .._errors import QuantizeError
+from .._hub.card import model_card
+from .._hub.push import check_destination, push_folder
+from .._manifest import digest, read_manifest
+from .._options import Options
+from .._plan.plan import make_plan
+from .._plan.recipes import get_recipe
+from .._results import Report
+from .._source.checkpoint import open_checkpoint
+from .._source.side_files import CARD, KERNELS, SOURCE_CARD, side_files
+from .._version import VERSION
+from .._wording import log
+from .._workers.guides import Guides, check_importance
+from .._workers.units import cut_units
+from .._workers.workforce import Workforce
+from .._writer.finish import shard_checksums, write_side_files
+from .._writer.shards import fill_shards, with_workforce
+from .._writer.staging import Staging, check_output
+from .._writer.wheel import build_wheel
+from .report import Errors, command_line, measure_errors, report_of
+
+
+class Job:
+    """Everything that is known, and refused, before a byte is written."""
+
+    def __init__(self, model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> None:
+        if scheme is None:
+            raise QuantizeError("choose a scheme with --scheme; `quantize list` shows them")
+        recipe = get_recipe(scheme)
+        check_importance(options.importance)
+        self.options = options
+        self.checkpoint = open_checkpoint(model, options.revision)
+        self.plan = make_plan(self.checkpoint, recipe, options)
+        self.output = Path(output or f"{self.checkpoint.store.name}-{recipe.name}").expanduser()
+        self.copied, self.skipped = side_files(self.checkpoint)
+        self.command = command_line(self.checkpoint.store, recipe.name, options)
+        for note in self.plan.inventory.notes:
+            log.warning(note)
+
+    def report(self, errors: Errors | None = None) -> Report:
+        return report_of(self.plan, self.output, self.skipped, self.options, errors or Errors())
+
+    def identity(self, device_kind: str) -> dict[str, str]:
+        headers = hashlib.sha256(b"".join(shard.header for shard in self.plan.shards)).hexdigest()
+        return {
+            "the source": digest([self.checkpoint.store.stamp(), self.checkpoint.config]),
+            "an option": digest([self.command.partition(" --scheme")[2], headers, self.plan.config]),
+            "the kind of device": device_kind,
+            "the version of nibblewise": VERSION,
+        }
+
+    def write(self, staging: Staging, workforce: Workforce) -> Report:
+        plan, store = self.plan, self.checkpoint.store
+        files: dict[str, Path | bytes] = {file: store.path(file) for file in self.copied}
+        units = cut_units(plan.conversion.tasks, Guides(plan.inventory, self.options.importance).all())
+        execute = with_workforce(workforce, staging)
+        outcomes = fill_shards(self.checkpoint, plan.shards, units, staging, execute, self.options.progress)
+        report = self.report(measure_errors(plan, units, outcomes))
+        run = self._record(report)
+        source_card = files.pop(CARD, None)
+        if isinstance(source_card, Path):
+            files.setdefault(SOURCE_CARD, source_card)
+        files[CARD] = model_card(run, source_card.read_bytes() if isinstance(source_card, Path) else None)
+        if plan.layout.needs_plugin:
+            name, wheel = build_wheel()
+            files[f"{KERNELS}/{name}"] = wheel
+        earlier = read_manifest(store)
+        stacks = (earlier.stacks if earlier else {}) | plan.conversion.stacks
+        checksums = shard_checksums(plan.shards, units, outcomes)
+        write_side_files(staging.files, plan.shards, checksums, plan.config, files, stacks, run)
+        staging.commit()
+        return report
+
+    def _record(self, report: Report) -> dict[str, Any]:
+        store = self.checkpoint.store
+        return {
+            "source": {"name": store.name, "repo": store.repo, "revision": store.revision},
+            "command": self.command,
+            "scheme": self.plan.recipe.name,
+            "layout": report.layout,
+            "output_bytes": report.output_bytes,
+            "bits_per_weight": round(report.bits_per_weight, 4),
+            "relative_mse": report.relative_mse,
+            "roles": [asdict(role) for role in report.roles],
+            "worst": report.worst,
+            "tensor_parallel": report.tensor_parallel,
+        }
+
+
+def run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:
+    if options.private and not options.push:
+        raise QuantizeError("--private only applies with --push")
+    with closing(Workforce(options)) as workforce:
+        job = Job(model, scheme, output, options)
+        check_output(job.output, job.checkpoint.store)
+        if options.push:
+            check_destination(options.push, options.private, options.overwrite, job.command)
+        with Staging(job.output, job.identity(workforce.device_kind), options.overwrite).held() as staging:
+            report = job.report() if staging.finished else job.write(staging, workforce)
+            if options.push:
+                push_folder(job.output, options.push, options.private, options.overwrite)
+    return report

@@ -1,0 +1,33 @@
+"""What a caller can choose. Each field is the command's flag of the same name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The choices of a run beyond model, scheme and output; docs/command.md describes each."""
+
+    # What is made.
+    set: Mapping[str, str] = field(default_factory=dict)
+    exclude: Sequence[str] = ()
+    codebook: Sequence[int] | None = None
+    importance: str = "auto"
+    layout: str | None = None
+    family: str | Path | None = None
+    revision: str | None = None
+    tp: int | None = None
+    expert_parallel: bool = False
+    shard_size: int | str = "5GB"
+
+    # How it runs.
+    device: str | None = None
+    gpu_streaming: bool = False
+    threads: int | None = None
+    max_memory: int | str | None = None
+    ray: str | None = None
+    overwrite: bool = False
+    progress: bool = False
+    push: str | None = None
+    private: bool = False

@@ -1,0 +1,59 @@
+"""What the API returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+
+class TensorChoice(NamedTuple):
+    role: str
+    scheme: str  # "keep" if copied; several joined by "+" if a stack's experts differ
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleSummary:
+    """The tensors of one role that got one scheme."""
+
+    role: str
+    scheme: str
+    weights: int
+    output_bytes: int
+    relative_mse: float | None = None
+
+    @property
+    def bits_per_weight(self) -> float:
+        return self.output_bytes * 8 / max(self.weights, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A plan, or a finished run. Sizes count tensor bytes, without file headers."""
+
+    output: Path
+    family: str
+    layout: str
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float
+    roles: tuple[RoleSummary, ...]
+    tensors: Mapping[str, TensorChoice] = field(repr=False)
+    skipped_files: Mapping[str, str]
+    notes: tuple[str, ...]
+    tensor_parallel: str
+    serve: tuple[str, ...]
+    relative_mse: float | None = None
+    worst: tuple[tuple[str, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    problems: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    tensors: int = 0
+    relative_mse: float | None = None
+    worst: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems

@@ -1,0 +1,1 @@
+"""A checkpoint, in a folder or on the Hub, seen as logical tensors."""

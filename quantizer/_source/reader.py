@@ -1,0 +1,105 @@
+"""Reads rows of a checkpoint onto a device, through one reusable host buffer."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .._errors import QuantizeError
+from .header import DTYPES, Stored
+from .tensors import Logical, Matrix
+
+CPU = torch.device("cpu")
+_ROWS_OF_WEIGHTS = 1 << 22
+
+
+class Arena:
+    """Hands out pieces of one host buffer, pinned if a GPU will copy them."""
+
+    def __init__(self, pinned: bool) -> None:
+        self._pinned, self._used = pinned, 0
+        self._buffer = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, count: int) -> Tensor:
+        if self._used + count > len(self._buffer):
+            # Earlier pieces keep the old buffer alive for as long as they need it.
+            size = 1 << max(self._used + count - 1, 1 << 20).bit_length()
+            self._buffer, self._used = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned), 0
+        piece = self._buffer[self._used : self._used + count]
+        self._used += -(-count // 256) * 256
+        return piece
+
+    def reset(self) -> None:
+        self._used = 0
+
+
+class Reader:
+    """For one thread."""
+
+    def __init__(self, paths: Mapping[str, Path], device: torch.device = CPU) -> None:
+        self.paths, self.device = paths, device
+        self.arena = Arena(pinned=device.type == "cuda")
+
+    def release(self) -> None:
+        """Waits for the device, then lets the next read reuse the host buffer."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        self.arena.reset()
+
+    def host(self, stored: Stored) -> Tensor:
+        """The stored tensor, valid until the buffer is released."""
+        raw = self.arena.take(stored.nbytes)
+        view, done = raw.numpy().data, 0
+        descriptor = os.open(self.paths[stored.file], os.O_RDONLY)
+        try:
+            while done < len(view):
+                count = os.preadv(descriptor, [view[done:]], stored.offset + done)
+                if not count:
+                    raise QuantizeError(f"{stored.file} ends inside {stored.name}; it changed during the run")
+                done += count
+        finally:
+            os.close(descriptor)
+        return raw.view(DTYPES[stored.dtype]).view(stored.shape)
+
+    def rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
+        """Contiguous float32 rows on the device, which the caller may overwrite."""
+        self.release()
+        parts, early = matrix.stored_rows(start, stop)
+        tensors = {suffix: self.host(part).to(self.device, non_blocking=True) for suffix, part in parts.items()}
+        decoded = matrix.encoding.decode(tensors)
+        return (decoded.T if matrix.transposed else decoded)[early : early + stop - start].contiguous()
+
+    def fill(self, out: Tensor, matrix: Matrix) -> Tensor:
+        for start, stop in row_runs(matrix, _ROWS_OF_WEIGHTS):
+            out[start:stop] = self.rows(matrix, start, stop)
+        return out
+
+    def whole(self, tensor: Logical, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Floats come as `dtype`; integer tables stay as they are."""
+        if tensor.is_plain and (len(tensor.shape) != 2 or not DTYPES[tensor.encoding.label].is_floating_point):
+            self.release()
+            raw = self.host(tensor.parts["weight"])
+            return raw.to(self.device, dtype if raw.is_floating_point() else raw.dtype, copy=True)
+        out = torch.empty(tensor.shape, dtype=dtype, device=self.device)
+        for matrix in matrices_of(tensor):
+            self.fill(out if matrix.index is None else out[matrix.index], matrix)
+        return out
+
+
+def matrices_of(tensor: Logical) -> list[Matrix]:
+    """A 2-D tensor as one matrix, a 3-D one as a matrix per entry."""
+    *stack, rows, columns = tensor.shape
+    return [Matrix(tensor.name, rows, columns, tensor, index) for index in (range(stack[0]) if stack else [None])]
+
+
+def row_runs(
+    matrix: Matrix, weights: int, start: int = 0, stop: int | None = None, align: int = 128
+) -> list[tuple[int, int]]:
+    """Even runs of about `weights` weights at most, each starting on a multiple of `align` rows."""
+    stop = matrix.rows if stop is None else stop
+    blocks = -(-(stop - start) // align)
+    count = -(-blocks // max(1, weights // (align * max(1, matrix.columns))))
+    step = -(-blocks // max(count, 1)) * align or 1
+    return [(first, min(first + step, stop)) for first in range(start, stop, step)]

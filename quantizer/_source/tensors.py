@@ -1,0 +1,76 @@
+"""Logical tensors, and the matrices inside them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .encodings import Encoding
+from .header import Stored
+
+
+@dataclass(slots=True, eq=False)
+class Logical:
+    """A tensor as the model sees it. A quantized one is stored as several."""
+
+    name: str
+    shape: tuple[int, ...]
+    encoding: Encoding
+    parts: dict[str, Stored]  # by the suffix that the encoding knows them under
+    # Stored beside it but not needed to decode it, such as an activation scale.
+    extras: tuple[Stored, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return type(self.encoding) is Encoding
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    def stored(self) -> Iterator[Stored]:
+        yield from self.parts.values()
+        yield from self.extras
+
+
+@dataclass(slots=True, eq=False)
+class Matrix:
+    """[rows, columns] of a logical tensor: all of it, or one projection of one stacked expert."""
+
+    name: str
+    rows: int
+    columns: int
+    tensor: Logical
+    index: int | None = None
+    first_row: int = 0
+    transposed: bool = False
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.tensor.encoding
+
+    @property
+    def weights(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def files(self) -> set[str]:
+        return {part.file for part in self.tensor.parts.values()}
+
+    @property
+    def starts_on_a_block(self) -> bool:
+        return all(self.first_row % (self.encoding.row_span(suffix) or 1) == 0 for suffix in self.tensor.parts)
+
+    def stored_rows(self, start: int, stop: int) -> tuple[dict[str, Stored], int]:
+        """What holds these rows, widened to whole scale blocks, and how many rows too early it starts."""
+        parts = self.tensor.parts
+        if self.index is not None:
+            parts = {suffix: part.at(self.index if part.shape[0] > 1 else 0) for suffix, part in parts.items()}
+        if self.transposed:
+            return parts, self.first_row + start
+        spans = {suffix: self.encoding.row_span(suffix) for suffix in parts}
+        start, stop = self.first_row + start, self.first_row + stop
+        early = start % max(spans.values())
+        return {
+            suffix: part.rows((start - early) // span, -(-stop // span)) if (span := spans[suffix]) else part
+            for suffix, part in parts.items()
+        }, early

@@ -1,0 +1,70 @@
+"""The threads of one device."""
+
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from .resources import Share
+from .statistics import StatisticsCache
+from .units import UNIT_WEIGHTS, Outcome, Unit
+from .worker import Worker
+
+
+class Pool(Protocol):
+    capacity: int  # batches in flight
+    batch_weights: int
+    lanes: int  # output shards in progress
+
+    def submit(self, batch: list[Unit]) -> Future[list[Outcome]]: ...
+
+    def close(self) -> None: ...
+
+
+class Crew:
+    batch_weights = UNIT_WEIGHTS // 2
+
+    def __init__(self, sources: Mapping[str, Path], folder: Path, share: Share) -> None:
+        self.capacity = 3 * share.threads
+        self.lanes = 1 if share.device == "cpu" else 4
+        self._sources, self._folder, self._share = sources, folder, share
+        self._cache, self._local = StatisticsCache(), threading.local()
+        _keep_freed_memory()
+        self._torch_threads = torch.get_num_threads()
+        # One torch thread each, so that sums add up in one order whatever the machine.
+        self._threads = ThreadPoolExecutor(share.threads, "worker", torch.set_num_threads, (1,))
+
+    def submit(self, batch: list[Unit]) -> Future[list[Outcome]]:
+        return self._threads.submit(self._work, batch)
+
+    def run(self, batch: list[Unit]) -> list[Outcome]:
+        """Spreads one batch over the threads."""
+        return [done for future in [self.submit([unit]) for unit in batch] for done in future.result()]
+
+    def _work(self, batch: list[Unit]) -> list[Outcome]:
+        if not hasattr(self._local, "worker"):
+            device = torch.device(self._share.device)
+            self._local.worker = Worker(self._sources, self._folder, device, self._share.piece, self._cache)
+        return [self._local.worker.run(unit) for unit in batch]
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._torch_threads)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns freed blocks to the system until it has seen a larger one freed, and refaulting them is slow."""
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
+def sync_file(path: Path) -> None:
+    """Makes a file's bytes, or a folder's entries, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,159 @@
+"""Does one unit at a time, in pieces that fit its memory."""
+
+import contextlib
+import math
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from schemes import BlockScales
+from schemes._search.encode import Guidance, encode
+
+from .._errors import BadWeights, QuantizeError
+from .._plan.tasks import Convert, Copy, Slot
+from .._source.header import DTYPES
+from .._source.reader import Reader, row_runs
+from .checks import bad_weights, has_non_finite
+from .statistics import StatisticsCache
+from .units import Outcome, Unit
+
+SMALLEST_PIECE = 1 << 14
+
+
+class _Output:
+    """One unit's writes to its shard, which run on without a gap within each tensor, and their checksums."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_WRONLY)
+        self._spans: dict[Slot, tuple[int, int, int]] = {}
+
+    def write(self, slot: Slot, position: int, tensor: Tensor) -> None:
+        offset = slot.offset + position
+        data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+        start, length, checksum = self._spans.get(slot, (offset, 0, 0))
+        self._spans[slot] = (start, length + len(data), zlib.crc32(data, checksum))
+        try:
+            while data:
+                count = os.pwrite(self._descriptor, data, offset)
+                data, offset = data[count:], offset + count
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._path)) from error
+
+    def spans(self) -> list[tuple[int, int, int]]:
+        return sorted(self._spans.values())
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class Worker:
+    """For one thread."""
+
+    def __init__(
+        self, sources: Mapping[str, Path], folder: Path, device: torch.device, piece: int, cache: StatisticsCache
+    ) -> None:
+        self._reader, self._folder, self._piece, self._cache = Reader(sources, device), folder, piece, cache
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream(device))
+
+    def run(self, unit: Unit, guidance: Guidance | None = None) -> Outcome:
+        while True:
+            try:
+                with contextlib.closing(_Output(self._folder / unit.output_file)) as output:
+                    error, energy, non_finite = self._convert(unit, output, guidance)
+                    return Outcome(unit.number, error, energy, non_finite, output.spans())
+            except (torch.OutOfMemoryError, MemoryError) as shortage:
+                if self._piece <= SMALLEST_PIECE:
+                    raise QuantizeError(
+                        f"{self._reader.device} is out of memory even for the smallest pieces; free some, "
+                        "or pass --device cpu"
+                    ) from shortage
+            self._piece //= 2
+            if self._reader.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def _convert(self, unit: Unit, output: _Output, guidance: Guidance | None) -> tuple[float, float, bool]:
+        task = unit.task
+        if isinstance(task, Copy):
+            return 0.0, 0.0, self._copy(task, unit, output)
+        if task.action == "move":
+            return 0.0, 0.0, self._move(task, unit, output)
+        if task.action == "decode":
+            return 0.0, 0.0, any([self._decode(task, *run, output) for run in self._pieces(task, unit)])  # noqa: C419
+        if guidance is None:
+            guidance = unit.guide.resolve(self._reader, self._cache) if unit.guide else Guidance()
+        norms = torch.cat([self._encode(task, *run, guidance, output) for run in self._pieces(task, unit)], 1)
+        error, energy = norms.double().square_().sum(1).tolist()
+        if not math.isfinite(error + energy):
+            raise bad_weights(self._reader, task.matrix, task.scheme.name if task.scheme else "")
+        return error, energy, False
+
+    def _pieces(self, task: Convert, unit: Unit) -> list[tuple[int, int]]:
+        if task.transpose or task.matrix.transposed:
+            return [(unit.start, unit.stop)]
+        scales = task.scheme and task.scheme.scales
+        needed = scales.rows if isinstance(scales, BlockScales) else 1
+        align = 128 if self._piece >= 128 * task.matrix.columns else needed
+        return row_runs(task.matrix, self._piece, unit.start, unit.stop, align)
+
+    def _copy(self, task: Copy, unit: Unit, output: _Output) -> bool:
+        non_finite, step = False, self._piece // 8 * 32
+        whole = task.stored.viewed("U8", task.stored.nbytes)
+        for start in range(unit.start, unit.stop, step):
+            self._reader.release()
+            raw = self._reader.host(whole.rows(start, min(start + step, unit.stop)))
+            non_finite |= task.slot.name.endswith(".weight") and has_non_finite(raw.view(DTYPES[task.slot.dtype]))
+            output.write(task.slot, start, raw)
+        return non_finite
+
+    def _move(self, task: Convert, unit: Unit, output: _Output) -> bool:
+        self._reader.release()
+        if len({float(self._reader.host(stored)) for stored in task.must_agree}) > 1:
+            raise BadWeights(
+                f"{' and '.join(stored.name for stored in task.must_agree)} differ, and stock vLLM would use one "
+                "for all; pass --layout plugin"
+            )
+        parts, _ = task.matrix.stored_rows(unit.start, unit.stop)
+        tensors = task.matrix.encoding.as_scheme({suffix: self._reader.host(part) for suffix, part in parts.items()})
+        self._write(task, unit.start, tensors, output)
+        return any(map(has_non_finite, tensors.values()))
+
+    def _decode(self, task: Convert, start: int, stop: int, output: _Output) -> bool:
+        slot = task.slots["weight"]
+        rows = self._reader.rows(task.matrix, start, stop)
+        cast = (rows.T if task.transpose else rows).to(DTYPES[slot.dtype]).cpu()
+        if (non_finite := has_non_finite(cast)) and not has_non_finite(rows):
+            raise BadWeights(f"{task.matrix.name} overflows {slot.dtype}; pass --dtype float32")
+        output.write(slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, cast)
+        return non_finite
+
+    def _encode(self, task: Convert, start: int, stop: int, guidance: Guidance, output: _Output) -> Tensor:
+        """Returns the norms of each row's error and weights."""
+        assert task.scheme is not None
+        rows = self._reader.rows(task.matrix, start, stop)
+        sizes = torch.linalg.vector_norm(rows, dim=1)
+        tensors, errors = encode(task.scheme, rows, guidance)
+        tensors = {suffix: self._to_host(tensor) for suffix, tensor in tensors.items()}
+        norms = self._to_host(torch.stack([errors, sizes]))
+        self._reader.release()
+        self._write(task, start, tensors, output)
+        return norms.clone()
+
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cuda:
+            return tensor
+        host = self._reader.arena.take(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+        return host.copy_(tensor, non_blocking=True)
+
+    def _write(self, task: Convert, start: int, tensors: Mapping[str, Tensor], output: _Output) -> None:
+        assert task.scheme is not None
+        for suffix, spec in task.scheme._tensors(task.matrix.rows, task.matrix.columns).items():
+            slot = task.slots[suffix]
+            if spec.row_span or start == 0:
+                position = start // (spec.row_span or 1) * (slot.nbytes // slot.shape[0])
+                output.write(slot, position, tensors[suffix].to(DTYPES[slot.dtype]))

@@ -1,0 +1,1 @@
+"""Builds an output folder so that it is either visibly unfinished or whole."""

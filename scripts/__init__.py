@@ -1,0 +1,1 @@
+"""Benchmarks and checks. Run them from the root of the repository."""
