@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ._errors import user_errors
+from ._errors import QuantizeError, user_errors
 from ._options import Options
-from ._results import Report, Verification
+from ._results import Perplexity, Report, Verification
 
 
 def plan(
@@ -48,3 +48,40 @@ def dequantize(
         from ._jobs.dequantize import run
 
         return run(model, Path(output).expanduser(), dtype, overwrite, progress)
+
+
+def perplexity(
+    model: str | Path | None = None,
+    base: str | Path | None = None,
+    *,
+    text: str | Path | None = None,
+    chunks: int | None = None,
+    context: int = 512,
+    server: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    record: bool = False,
+    progress: bool = False,
+) -> Perplexity:
+    """Perplexity by llama.cpp's protocol and, with a `base`, the KL divergence from it."""
+    with user_errors():
+        from ._jobs import perplexity as job
+
+        card = job.check_recordable(model) if record else None
+        if server is not None and base is None:
+            result = job.measure_server(server, model, text, chunks, context, progress)
+        elif server is None and model is not None:
+            result = job.measure(model, base, text, chunks, context, device, dtype, progress)
+        else:
+            raise QuantizeError("pass --model, or --server without --base: a server gives no full distributions")
+        if card:
+            job.record(card, result, text, context)
+        return result
+
+
+def push(folder: str | Path, repo: str, *, private: bool = False, overwrite: bool = False) -> str:
+    """Verifies an output, uploads it to the Hub repository `ORG/NAME`, and returns its address."""
+    with user_errors():
+        from ._hub.push import push_folder
+
+        return push_folder(Path(folder).expanduser(), repo, private, overwrite)

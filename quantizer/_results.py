@@ -57,3 +57,21 @@ class Verification:
     @property
     def ok(self) -> bool:
         return not self.problems
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perplexity:
+    """Each error is one standard error. The figures from `base_perplexity` on need a base model."""
+
+    chunks: int
+    tokens: int  # that were scored
+    perplexity: float
+    perplexity_error: float
+    base_perplexity: float | None = None
+    base_perplexity_error: float | None = None
+    ratio: float | None = None
+    ratio_error: float | None = None
+    kl: float | None = None
+    kl_error: float | None = None
+    same_top: float | None = None  # a fraction
+    same_top_error: float | None = None

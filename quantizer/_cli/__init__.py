@@ -1,9 +1,9 @@
 """The `quantize` command. Nothing here imports torch until a command needs it."""
 
-from . import checkpoints, listing
+from . import checkpoints, listing, perplexity
 from .main import main
 
 __all__ = ["main"]
 
-for _command in (checkpoints.verify, checkpoints.dequantize, listing.list_command):
+for _command in (checkpoints.verify, checkpoints.dequantize, checkpoints.push, listing.list_command, perplexity.perplexity):
     main.add_command(_command)

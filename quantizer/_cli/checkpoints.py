@@ -31,3 +31,13 @@ def verify(folder: str, source: str | None, device: str | None) -> None:
 def dequantize(model: str, output: str, dtype: str | None, overwrite: bool) -> None:
     """Write a plain checkpoint that transformers loads."""
     click.echo(f"Wrote {_api.dequantize(model, output, dtype=dtype, overwrite=overwrite, progress=True)}")
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("repo", metavar="ORG/NAME")
+@click.option("--private", is_flag=True, help="Create a private repository.")
+@click.option("--overwrite", is_flag=True, help="Replace another model in that repository.")
+def push(folder: str, repo: str, private: bool, overwrite: bool) -> None:
+    """Verify an output and upload it to the Hub."""
+    click.echo(f"Pushed to {_api.push(folder, repo, private=private, overwrite=overwrite)}")

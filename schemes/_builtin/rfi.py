@@ -26,6 +26,7 @@ SCHEMES = (
         "fitted table",
     ),
     _rfi(IQ4_NL, Search((-1.08, -1.02, -0.96, -0.86, -0.8, 0.96, 1.02, 1.08), steps=(0, 1)), "IQ4_NL table"),
+    _rfi(Integers(5), Search(steps=(0, -4, -2, 2, 4, 6, 8, 11)), "integers"),
     _rfi(Integers(6), Search(steps=(0, -2, -1, 1, 2, 3, 4, 5)), "integers"),
     _rfi(Integers(8), Search(steps=(0, 1, 2, 3, 4)), "integers"),
 )

@@ -1,0 +1,1 @@
+"""Runs a checkpoint one layer at a time, and scores it as llama.cpp does."""

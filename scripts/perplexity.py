@@ -1,0 +1,8 @@
+"""The same as `quantize perplexity`."""
+
+import sys
+
+from quantizer._cli import main
+
+if __name__ == "__main__":
+    main(["perplexity", *sys.argv[1:]], prog_name="quantize")
