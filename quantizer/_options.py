@@ -21,6 +21,23 @@ class Options:
     expert_parallel: bool = False
     shard_size: int | str = "5GB"
 
+    # What is measured first.
+    calibrate: bool = False
+    calibrate_text: str | Path | None = None
+    statistics: str | Path | None = None
+    save_statistics: str | Path | None = None
+    imatrix: str | Path | None = None
+    keep_experts: Sequence[tuple[int, int]] = ()
+
+    # What it must fit.
+    fit: str | None = None
+    context: int | None = None
+    sequences: int | None = None
+    kv_dtype: str | None = None
+    usable_memory: float | None = None
+    target_size: int | str | None = None
+    target_bits: float | None = None
+
     # How it runs.
     device: str | None = None
     gpu_streaming: bool = False
@@ -31,3 +48,7 @@ class Options:
     progress: bool = False
     push: str | None = None
     private: bool = False
+
+    @property
+    def _allocates(self) -> bool:
+        return any(goal is not None for goal in (self.fit, self.target_size, self.target_bits))

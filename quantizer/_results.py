@@ -42,6 +42,8 @@ class Report:
     notes: tuple[str, ...]
     tensor_parallel: str
     serve: tuple[str, ...]
+    allocation: tuple[str, ...]  # what --fit or a target chose
+    memory_per_card: Mapping[str, int]  # with --fit: the bytes of weights, kv_cache and overhead, and the usable
     relative_mse: float | None = None
     worst: tuple[tuple[str, float], ...] = ()
 

@@ -7,9 +7,14 @@ ROTATION = 32
 
 
 def rotate(x: Tensor) -> Tensor:
-    # Butterflies, because tall [n, 32] x [32, 32] products are reported to zero rows on gfx1201.
     runs = x.unflatten(-1, (-1, ROTATION))
+    if x.is_cuda:  # Tall [n, 32] x [32, 32] products are reported to zero rows on gfx1201.
+        return _butterflies(runs).flatten(-2)
+    return (runs @ _butterflies(torch.eye(ROTATION, dtype=x.dtype, device=x.device))).flatten(-2)
+
+
+def _butterflies(runs: Tensor) -> Tensor:
     for _ in range(ROTATION.bit_length() - 1):
         even, odd = runs[..., 0::2], runs[..., 1::2]
         runs = torch.cat([even + odd, even - odd], -1)
-    return runs.flatten(-2) * ROTATION**-0.5
+    return runs * ROTATION**-0.5

@@ -1,7 +1,7 @@
 """Ways to store a group's scale.
 
-Each kind declares its tensors and decodes them to one float32 per row and group. The searched kinds also
-propose storable scales near an ideal one: `weight_scale` then has a leading axis, one entry per step.
+Each kind declares its tensors and decodes them to one float32 per row and group. The searched kinds also fix
+what a row's or matrix's groups share (`_frame`), and propose storable scales near ideal ones, one for each step.
 """
 
 from collections.abc import Mapping
@@ -43,6 +43,9 @@ class _Grouped:
     def _tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         return {"weight_scale": TensorSpec(self._dtype, (rows, columns // self.group))}
 
+    def _frame(self, ideal: Tensor, largest: float | None) -> dict[str, Tensor]:
+        return {}
+
 
 @dataclass(frozen=True)
 class Float16Scales(_Grouped):
@@ -55,8 +58,8 @@ class Float16Scales(_Grouped):
     def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight_scale"].float()
 
-    def _propose(self, ideal: Tensor, steps: Tensor, largest: float) -> dict[str, Tensor]:
-        return {"weight_scale": (ideal * (1 + steps / 128)).half()}
+    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
+        return (ideal * (1 + steps / 128)).half()
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,9 @@ class E8M0Scales(_Grouped):
     def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return power_of_two(tensors["weight_scale"].int() - 127)
 
-    def _propose(self, ideal: Tensor, steps: Tensor, largest: float) -> dict[str, Tensor]:
+    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
         # Byte 0 is a subnormal, which GPUs may flush, and byte 255 is NaN.
-        return {"weight_scale": (_floor_log2(ideal) + 127 + steps).clamp_(1, 254).to(torch.uint8)}
+        return (_floor_log2(ideal) + 127 + steps).clamp_(1, 254).to(torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,14 @@ class E4M3Scales(_Grouped):
     def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight_scale"].float() / tensors["weight_global_scale"]
 
-    def _propose(self, ideal: Tensor, steps: Tensor, largest: float) -> dict[str, Tensor]:
+    def _frame(self, ideal: Tensor, largest: float | None) -> dict[str, Tensor]:
+        largest = float(ideal.abs().max()) if largest is None else largest
         # 256 of 448 leaves the largest group six codes to search upwards.
-        divisor = ideal.new_full((1,), 256 / max(largest, 1e-30) if largest else 1.0)
-        nearest = (ideal.abs() * divisor).clamp_(max=448).to(self._dtype).view(torch.uint8)
-        codes = (nearest.int() + steps).clamp_(1, 126).to(torch.uint8)
-        return {"weight_scale": codes.view(self._dtype), "weight_global_scale": divisor}
+        return {"weight_global_scale": ideal.new_full((1,), 256 / max(largest, 1e-30) if largest else 1.0)}
+
+    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
+        nearest = (ideal.abs() * frame["weight_global_scale"]).clamp_(max=448).to(self._dtype).view(torch.uint8)
+        return (nearest.int() + steps).clamp_(1, 126).to(torch.uint8).view(self._dtype)
 
 
 @dataclass(frozen=True)
@@ -111,14 +116,13 @@ class Int8Scales(_Grouped):
     def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight_scale"].float() * power_of_two(tensors["weight_exponent"])
 
-    def _propose(self, ideal: Tensor, steps: Tensor, largest: float) -> dict[str, Tensor]:
-        size = ideal.abs()
-        exponent = (_floor_log2(size.amax(-1, keepdim=True) / 127) + 1).clamp_(-126, 120)
-        mantissa = ((size * power_of_two(-exponent)).floor_() + steps).clamp_(0, 127)
-        return {
-            "weight_scale": mantissa.copysign_(ideal).to(torch.int8),
-            "weight_exponent": exponent.to(torch.int8),
-        }
+    def _frame(self, ideal: Tensor, largest: float | None) -> dict[str, Tensor]:
+        exponent = _floor_log2(ideal.abs().amax(-1, keepdim=True) / 127) + 1
+        return {"weight_exponent": exponent.clamp_(-126, 120).to(torch.int8)}
+
+    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
+        mantissa = (ideal.abs() / power_of_two(frame["weight_exponent"])).floor_() + steps
+        return mantissa.clamp_(0, 127).copysign_(ideal).to(torch.int8)
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,9 @@ class Table:
 
     def _decode(self, packed: Tensor) -> Tensor:
         table = torch.tensor(self.entries, dtype=torch.float32, device=packed.device) * self.unit
+        if self.bits == 4:  # A byte's two values at once, which halves the look-ups.
+            pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], 1).view(torch.int64)[:, 0]
+            return pairs.index_select(0, packed.flatten().int()).view(torch.float32).view(len(packed), -1)
         codes = unpack(packed, self.bits)
         return table.index_select(0, codes.flatten().int()).view(codes.shape)
 

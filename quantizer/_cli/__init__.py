@@ -5,5 +5,12 @@ from .main import main
 
 __all__ = ["main"]
 
-for _command in (checkpoints.verify, checkpoints.dequantize, checkpoints.push, listing.list_command, perplexity.perplexity):
+for _command in (
+    checkpoints.verify,
+    checkpoints.dequantize,
+    checkpoints.push,
+    checkpoints.tune,
+    listing.list_command,
+    perplexity.perplexity,
+):
     main.add_command(_command)

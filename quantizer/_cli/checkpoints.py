@@ -1,9 +1,11 @@
 """The commands that take a finished checkpoint."""
 
+from pathlib import Path
+
 import click
 
 from .. import _api
-from .._errors import QuantizeError
+from .._errors import QuantizeError, user_errors
 from .summary import worst_lines
 
 
@@ -41,3 +43,26 @@ def dequantize(model: str, output: str, dtype: str | None, overwrite: bool) -> N
 def push(folder: str, repo: str, private: bool, overwrite: bool) -> None:
     """Verify an output and upload it to the Hub."""
     click.echo(f"Pushed to {_api.push(folder, repo, private=private, overwrite=overwrite)}")
+
+
+@click.command()
+@click.option("--model", required=True, metavar="DIR", help="An output in the plug-in layout.")
+@click.option("--tp", type=click.IntRange(1), default=1, metavar="N", show_default=True)
+@click.option("--expert-parallel", is_flag=True, help="Experts stay whole.")
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(1),
+    default=256,
+    metavar="N",
+    show_default=True,
+    help="The largest batch to tune.",
+)
+@click.option("--device", metavar="cuda[:N]")
+@click.option("--family", metavar="FILE", help="The description that the model was quantized with, if any.")
+def tune(model: str, tp: int, expert_parallel: bool, max_tokens: int, device: str | None, family: str | None) -> None:
+    """Find the fastest kernel settings for one parallel layout, on one GPU."""
+    with user_errors():
+        from .._jobs.tune import run
+
+        path, count = run(Path(model).expanduser(), tp, expert_parallel, device, max_tokens, family)
+    click.echo(f"Saved {count} settings in {path}, where the plug-in finds them")

@@ -23,6 +23,17 @@ def worst_lines(worst: Iterable[tuple[str, float]]) -> list[str]:
     return ["Worst tensors, by relative MSE:", table(rows)] if rows else []
 
 
+def _fit_lines(report: Report) -> list[str]:
+    lines = ["Allocation:", *(f"  {line}" for line in report.allocation)] if report.allocation else []
+    if memory := {part: f"{count / 2**30:.1f} GiB" for part, count in report.memory_per_card.items()}:
+        lines.append(
+            "Memory per card: {weights} weights + {kv_cache} KV cache + {overhead} overhead, of {usable} usable".format(
+                **memory
+            )
+        )
+    return lines
+
+
 def report_text(report: Report, dry_run: bool) -> str:
     rows = [("role", "scheme", "weights", "size", "bits", "" if dry_run else "relative MSE")]
     for role in report.roles:
@@ -41,6 +52,7 @@ def report_text(report: Report, dry_run: bool) -> str:
             f"\n{size(report.source_bytes)} -> {size(report.output_bytes)}, "
             f"{report.bits_per_weight:.2f} bits per weight{total}",
             *worst_lines(report.worst),
+            *_fit_lines(report),
             *(f"Skipped, as {reason}: {some(files, 20)}" for reason, files in skipped.items()),
             f"{report.tensor_parallel}.",
             "\nTo serve it:",

@@ -41,7 +41,9 @@ def _log_probabilities(passes: list[Pass]) -> Iterator[list[Tensor]]:
 def score(chunks: Tensor, model: Pass, base: Pass | None = None) -> Perplexity:
     columns = []
     passes = [model, base] if base else [model]
-    for logs, targets in zip(_log_probabilities(passes), scored_targets(chunks).flatten().split(_POSITIONS), strict=True):
+    for logs, targets in zip(
+        _log_probabilities(passes), scored_targets(chunks).flatten().split(_POSITIONS), strict=True
+    ):
         rows = [-log.gather(1, targets[:, None].to(log.device))[:, 0] for log in logs]
         if base:
             ours, theirs = logs
@@ -75,5 +77,7 @@ def summarise(chunks: int, losses: Tensor, *compared: Tensor) -> Perplexity:
             "kl": _mean(divergences),
             "same_top": _mean(same_top),
         }
-    fields = {key + ending: value for key, pair in figures.items() for ending, value in zip(("", "_error"), pair, strict=True)}
+    fields = {
+        key + ending: value for key, pair in figures.items() for ending, value in zip(("", "_error"), pair, strict=True)
+    }
     return Perplexity(chunks=chunks, tokens=len(losses), **fields)

@@ -41,11 +41,15 @@ class Server:
             detail = "set VLLM_API_KEY" if error.code == 401 else error.read(400).decode(errors="replace")
             raise QuantizeError(f"{self._url} answered HTTP {error.code}: {detail}") from error
         except (OSError, ValueError) as error:
-            raise QuantizeError(f"no vLLM server answers at {self._url} ({error}); start it or mend --server") from error
+            raise QuantizeError(
+                f"no vLLM server answers at {self._url} ({error}); start it or mend --server"
+            ) from error
 
     def score(self, chunks: Tensor, progress: bool) -> Perplexity:
         losses = []
-        for chunk, targets in zip(tqdm(chunks.tolist(), disable=not progress), scored_targets(chunks).tolist(), strict=True):
+        for chunk, targets in zip(
+            tqdm(chunks.tolist(), disable=not progress), scored_targets(chunks).tolist(), strict=True
+        ):
             body = {"model": self.name, "prompt": chunk, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
             answer = self._ask("completions", body)
             try:

@@ -19,6 +19,10 @@ from .._source.stacks import Restored
 from .._wording import natural_key, some
 
 
+def _emptied(_module: nn.Module, _name: str, value: Tensor) -> Any:
+    return None if value.is_meta else nn.Parameter(value.to("meta"), requires_grad=False)
+
+
 def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     try:
         import transformers
@@ -31,14 +35,12 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     for table in ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"):
         names += filter(None, [getattr(transformers.models.auto.modeling_auto, table).get(model_type)])
     kinds = [getattr(transformers, name, None) for name in names]
-    kind = next((k for k in kinds if isinstance(k, type) and issubclass(k, transformers.PreTrainedModel)), None)
+    kind: Any = next((k for k in kinds if isinstance(k, type) and issubclass(k, transformers.PreTrainedModel)), None)
     elsewhere = "measure it with `quantize perplexity --server`, and calibrate it with --imatrix"
     if kind is None:
         raise QuantizeError(f"transformers {transformers.__version__} cannot run {model_type!r}; {elsewhere}")
     # Buffers such as rotary frequencies are computed as usual; only the parameters stay empty.
-    hook = nn.modules.module.register_module_parameter_registration_hook(
-        lambda _module, _name, value: None if value.is_meta else nn.Parameter(value.to("meta"), requires_grad=False)
-    )
+    hook = nn.modules.module.register_module_parameter_registration_hook(_emptied)
     try:
         config = kind.config_class.from_dict(raw | {"model_type": kind.config_class.model_type})
         return kind._from_config(config, dtype=dtype, experts_implementation="eager").eval()

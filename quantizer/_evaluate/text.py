@@ -30,7 +30,9 @@ def fetch_wikitext() -> bytes:
         with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive, archive.open(WIKITEXT_MEMBER) as member:
             data = member.read(1 << 24)
     except (QuantizeError, zipfile.BadZipFile, KeyError) as error:
-        raise QuantizeError(f"WikiText-2 could not be fetched ({str(error).partition(';')[0]}); {_PASS_A_TEXT}") from error
+        raise QuantizeError(
+            f"WikiText-2 could not be fetched ({str(error).partition(';')[0]}); {_PASS_A_TEXT}"
+        ) from error
     if hashlib.sha256(data).hexdigest() != WIKITEXT_SHA256:
         raise QuantizeError(f"the WikiText-2 from {WIKITEXT_REPO} has the wrong SHA-256 hash; {_PASS_A_TEXT}")
     return data

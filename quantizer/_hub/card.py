@@ -61,7 +61,7 @@ def model_card(run: Mapping[str, Any], source_card: bytes | None) -> bytes:
         "## Serve it\n",
         "With this repository downloaded to the folder `model`, and vLLM installed:\n",
         *install,
-        "    vllm serve model\n",
+        " ".join(["    vllm serve model", *run["serve_flags"]]) + "\n",
         "The wheel holds the vLLM plug-in and the kernels for this format.\n" if install else "",
         f"{run['tensor_parallel']}.\n",
         "## What it holds\n",

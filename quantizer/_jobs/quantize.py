@@ -6,13 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from .._calibrate.measurements import Measurements
 from .._errors import QuantizeError
 from .._hub.card import model_card
 from .._hub.push import check_destination, push_folder
 from .._manifest import digest, read_manifest
 from .._options import Options
+from .._plan.inventory import take_inventory
 from .._plan.plan import make_plan
-from .._plan.recipes import get_recipe
+from .._plan.recipes import FITTED, get_recipe
 from .._results import Report
 from .._source.checkpoint import open_checkpoint
 from .._source.side_files import CARD, KERNELS, SOURCE_CARD, side_files
@@ -25,25 +27,43 @@ from .._writer.finish import shard_checksums, write_side_files
 from .._writer.shards import fill_shards, with_workforce
 from .._writer.staging import Staging, check_output
 from .._writer.wheel import build_wheel
-from .report import Errors, command_line, measure_errors, report_of
+from .calibration import Calibration
+from .report import Errors, command_line, measure_errors, report_of, shaping_flags
+
+_NEEDS = {"private": "push", "context": "fit", "sequences": "fit", "kv_dtype": "fit", "usable_memory": "fit"}
+
+
+def _check_flags(options: Options) -> None:
+    for flag, needed in _NEEDS.items():
+        if getattr(options, flag) and not getattr(options, needed):
+            raise QuantizeError(f"--{flag.replace('_', '-')} only applies with --{needed}")
 
 
 class Job:
     """Everything that is known, and refused, before a byte is written."""
 
     def __init__(self, model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> None:
-        if scheme is None:
-            raise QuantizeError("choose a scheme with --scheme; `quantize list` shows them")
-        recipe = get_recipe(scheme)
+        if scheme is None and not options._allocates:
+            raise QuantizeError("choose a scheme with --scheme (`quantize list` shows them), or a size with --fit")
+        recipe = FITTED if scheme is None else get_recipe(scheme)
+        _check_flags(options)
         check_importance(options.importance)
         self.options = options
         self.checkpoint = open_checkpoint(model, options.revision)
-        self.plan = make_plan(self.checkpoint, recipe, options)
+        self._inventory = take_inventory(self.checkpoint, options.family)
+        self.calibration = Calibration(self._inventory, options)
+        self._recipe, self._told = recipe, set[str]()
+        self._plan_with(self.calibration.given)
         self.output = Path(output or f"{self.checkpoint.store.name}-{recipe.name}").expanduser()
         self.copied, self.skipped = side_files(self.checkpoint)
-        self.command = command_line(self.checkpoint.store, recipe.name, options)
+        self.command = command_line(self.checkpoint.store, recipe.name if scheme else None, options)
+
+    def _plan_with(self, measured: Measurements | None) -> None:
+        self._measured, self.plan = measured, make_plan(self._inventory, self._recipe, self.options, measured)
         for note in self.plan.inventory.notes:
-            log.warning(note)
+            if note not in self._told:
+                log.warning(note)
+        self._told.update(self.plan.inventory.notes)
 
     def report(self, errors: Errors | None = None) -> Report:
         return report_of(self.plan, self.output, self.skipped, self.options, errors or Errors())
@@ -52,16 +72,21 @@ class Job:
         headers = hashlib.sha256(b"".join(shard.header for shard in self.plan.shards)).hexdigest()
         return {
             "the source": digest([self.checkpoint.store.stamp(), self.checkpoint.config]),
-            "an option": digest([self.command.partition(" --scheme")[2], headers, self.plan.config]),
+            "an option": digest(
+                [shaping_flags(self.options), self._recipe.name, headers, self.plan.config, self.calibration.stamp()]
+            ),
             "the kind of device": device_kind,
             "the version of nibblewise": VERSION,
         }
 
     def write(self, staging: Staging, workforce: Workforce) -> Report:
+        if self.calibration.runs_the_model and self._measured is None:
+            self._plan_with(self.calibration.measure(staging))
         plan, store = self.plan, self.checkpoint.store
         files: dict[str, Path | bytes] = {file: store.path(file) for file in self.copied}
-        units = cut_units(plan.conversion.tasks, Guides(plan.inventory, self.options.importance).all())
-        execute = with_workforce(workforce, staging)
+        guides = Guides(plan.inventory, self.options.importance, self._measured.importance if self._measured else {})
+        units = cut_units(plan.conversion.tasks, guides.all())
+        execute = self.calibration.executor(plan.inventory, staging, with_workforce(workforce, staging))
         outcomes = fill_shards(self.checkpoint, plan.shards, units, staging, execute, self.options.progress)
         report = self.report(measure_errors(plan, units, outcomes))
         run = self._record(report)
@@ -92,15 +117,15 @@ class Job:
             "roles": [asdict(role) for role in report.roles],
             "worst": report.worst,
             "tensor_parallel": report.tensor_parallel,
+            "serve_flags": self.plan.fit.serve_flags,
         }
 
 
 def run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:
-    if options.private and not options.push:
-        raise QuantizeError("--private only applies with --push")
     with closing(Workforce(options)) as workforce:
         job = Job(model, scheme, output, options)
         check_output(job.output, job.checkpoint.store)
+        job.calibration.prepare(job.output)
         if options.push:
             check_destination(options.push, options.private, options.overwrite, job.command)
         with Staging(job.output, job.identity(workforce.device_kind), options.overwrite).held() as staging:

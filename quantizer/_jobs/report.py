@@ -8,6 +8,7 @@ from pathlib import Path
 from model_registry._rules import ROLES
 
 from .._options import Options
+from .._plan.experts import spell
 from .._plan.plan import Plan
 from .._plan.tasks import Convert
 from .._results import Report, RoleSummary
@@ -17,6 +18,10 @@ from .._wording import log, some
 from .._workers.units import Outcome, Unit
 
 WORST = 5
+_SHAPING = (
+    *("importance", "layout", "family", "shard_size", "calibrate", "calibrate_text", "statistics", "imatrix"),
+    *("fit", "context", "sequences", "kv_dtype", "usable_memory", "target_size", "target_bits"),
+)
 
 
 @dataclass
@@ -91,7 +96,11 @@ def report_of(plan: Plan, output: Path, skipped: Mapping[str, str], options: Opt
         skipped_files=skipped,
         notes=(*plan.inventory.notes, *errors.notes),
         tensor_parallel=plan.tensor_parallel,
-        serve=serve_commands(shlex.quote(str(output)), plan.layout.needs_plugin, _serve_flags(options)),
+        serve=serve_commands(
+            shlex.quote(str(output)), plan.layout.needs_plugin, plan.fit.serve_flags or _serve_flags(options)
+        ),
+        allocation=plan.fit.allocation,
+        memory_per_card=plan.fit.memory_per_card,
         relative_mse=errors.relative(errors.errors),
         worst=errors.worst(),
     )
@@ -107,15 +116,19 @@ def serve_commands(folder: str, needs_plugin: bool, flags: Iterable[str] = ()) -
     return (f"pip install {folder}/{KERNELS}/*.whl", serve) if needs_plugin else (serve,)
 
 
-def command_line(store: Store, scheme: str, options: Options) -> str:
-    """With only the options that shape the output, and no path of this machine."""
+def command_line(store: Store, scheme: str | None, options: Options) -> str:
     words = ["quantize", "--model", store.repo or store.name]
     words += ["--revision", store.revision] if store.revision else []
-    words += ["--scheme", scheme]
-    words += [word for key, value in options.set.items() for word in ("--set", f"{key}={value}")]
+    return shlex.join([*words, *(["--scheme", scheme] if scheme else []), *shaping_flags(options)])
+
+
+def shaping_flags(options: Options) -> list[str]:
+    """The options that the output depends on, with no path of this machine."""
+    words = [word for key, value in options.set.items() for word in ("--set", f"{key}={value}")]
     words += [word for pattern in options.exclude for word in ("--exclude", pattern)]
     words += [f"--codebook={','.join(map(str, options.codebook))}"] if options.codebook else []
-    for name in ("importance", "layout", "family", "shard_size"):
+    words += ["--keep-experts", spell(options.keep_experts)] if options.keep_experts else []
+    for name in (*_SHAPING, *(("tp", "expert_parallel") if options._allocates else ())):
         if (value := getattr(options, name)) != getattr(Options(), name):
-            words += [f"--{name.replace('_', '-')}", Path(str(value)).name]
-    return shlex.join(words)
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [Path(str(value)).name])]
+    return words

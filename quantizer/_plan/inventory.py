@@ -29,6 +29,7 @@ class Group:
     members: list[Member]
     asked: Scheme | None = None  # None is "keep"
     held: Scheme | None = None  # its format in the output; None is plain floats
+    decoded: bool = False  # kept, but as plain floats even if a layout could hold its source format
 
     @property
     def target(self) -> Target:
@@ -48,6 +49,11 @@ class Group:
         first = self.members[0].matrix.encoding.scheme
         same = first and all(m.encoding.scheme == first and m.starts_on_a_block for m, _ in self.members)
         return first if same else None
+
+    @property
+    def wanted(self) -> Scheme | None:
+        """Its format in the output, if the layout allows."""
+        return self.asked or (None if self.decoded else self.source_scheme)
 
     def bytes_in(self, scheme: Scheme | None) -> int:
         if scheme is None:

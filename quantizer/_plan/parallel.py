@@ -15,13 +15,26 @@ def shard_multiples(scheme: Scheme) -> tuple[int, int]:
     return 1, scheme._column_multiple
 
 
-def _fault(group: Group, tp: int, kv_heads: int | None) -> str | None:
+def rank_shape(inventory: Inventory, group: Group, tp: int, expert_parallel: bool) -> tuple[int, int]:
+    """The rows and columns of a fused group that one rank holds. A matrix with no part is replicated."""
+    ranks = 1 if expert_parallel and group.target.expert is not None else tp
+    kv_ranks = min(ranks, kv_heads(inventory) or ranks)
+    cuts = {"q": ranks, "gate": ranks, "up": ranks, "k": kv_ranks, "v": kv_ranks}
+    rows = sum(matrix.rows // cuts.get(target.rule.part or "", 1) for matrix, target in group.members)
+    return rows, group.members[0].matrix.columns // (ranks if group.target.rule.part in ("o", "down") else 1)
+
+
+def kv_heads(inventory: Inventory) -> int | None:
+    return inventory.checkpoint.count("num_key_value_heads", "num_attention_groups")
+
+
+def split_fault(inventory: Inventory, group: Group, tp: int) -> str | None:
     assert group.held is not None
     row_multiple, column_multiple = shard_multiples(group.held)
     for matrix, target in group.members:
         part = target.rule.part
         # With fewer key-value heads than ranks, the server replicates them.
-        ranks = min(tp, kv_heads or tp) if part in ("k", "v") else tp
+        ranks = min(tp, kv_heads(inventory) or tp) if part in ("k", "v") else tp
         length, multiple = (matrix.columns, column_multiple) if part in ("o", "down") else (matrix.rows, row_multiple)
         if part and ranks > 1 and length % (ranks * multiple):
             return (
@@ -33,7 +46,7 @@ def _fault(group: Group, tp: int, kv_heads: int | None) -> str | None:
 
 class Splits:
     def __init__(self, inventory: Inventory) -> None:
-        self._kv_heads = inventory.checkpoint.count("num_key_value_heads", "num_attention_groups")
+        self._inventory = inventory
         self._heads = inventory.checkpoint.count("num_attention_heads")
         kinds = {
             (g.held, g.target.rule, g.members[0].matrix.rows, g.members[0].matrix.columns): g
@@ -46,7 +59,7 @@ class Splits:
         if self._heads and self._heads % tp:
             return f"TP {tp} does not divide the model's {self._heads} attention heads"
         cut = [group for group in self._groups if not expert_parallel or group.target.expert is None]
-        return next(filter(None, (_fault(group, tp, self._kv_heads) for group in cut)), None)
+        return next(filter(None, (split_fault(self._inventory, group, tp) for group in cut)), None)
 
     def require(self, tp: int, expert_parallel: bool) -> None:
         if fault := self.fault(tp, expert_parallel):

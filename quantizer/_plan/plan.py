@@ -1,18 +1,21 @@
-"""The plan: a pure function of headers, config and options."""
+"""The plan: a pure function of headers, config, options and measurements."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from .._calibrate.imatrix import unmeasured_note
+from .._calibrate.measurements import Measurements
 from .._errors import QuantizeError
-from .._layouts import Layout, choose_layout
+from .._fit.fit import Fit, fit
+from .._layouts import Layout, choose_layout, layout_to_fit
 from .._options import Options
-from .._source.checkpoint import Checkpoint
 from .._wording import parse_size
 from .choices import check_widths, choose_schemes
 from .conversion import Conversion, convert
+from .experts import Expert, groups_of, super_expert_note, super_experts
 from .gaps import find_gaps
-from .inventory import Inventory, take_inventory
+from .inventory import Group, Inventory
 from .parallel import Splits
 from .recipes import Recipe
 from .tasks import Shard, place
@@ -27,24 +30,44 @@ class Plan:
     shards: list[Shard]
     config: dict[str, Any]
     tensor_parallel: str
+    fit: Fit
 
 
-def make_plan(checkpoint: Checkpoint, recipe: Recipe, options: Options) -> Plan:
-    inventory = take_inventory(checkpoint, options.family)
-    choose_schemes(inventory, recipe, options)
-    if not any(group.asked for group in inventory.groups):
-        cause = f" ({inventory.notes[-1]})" if inventory.notes else ""
-        raise QuantizeError(f"no matrix would be quantized{cause}; name some with --set, or pass --family")
-    check_widths(inventory)
-    inventory.notes += find_gaps(inventory)
-    layout = choose_layout(inventory, options.layout)
+def make_plan(inventory: Inventory, recipe: Recipe, options: Options, measured: Measurements | None) -> Plan:
+    """Leaves the inventory as it is, so that it can be planned again once measurements are there."""
+    groups = [Group(group.members) for group in inventory.groups]
+    inventory = replace(inventory, groups=groups, notes=[*inventory.notes, *find_gaps(inventory)])
+    decided = choose_schemes(inventory, recipe, options) | _keep(inventory, list(options.keep_experts))
+    supers = super_experts(measured.expert_peaks) if measured else []
+    if options._allocates:
+        layout = layout_to_fit(inventory, options.layout, recipe)
+        decided |= _keep(inventory, supers if layout.needs_plugin else [])
+        fitted = fit(inventory, decided, layout, options, measured.sensitivity if measured else {})
+        check_widths(inventory)
+        choose_layout(inventory, layout.name)
+    else:
+        if not any(group.asked for group in groups):
+            cause = f" ({inventory.notes[-1]})" if inventory.notes else ""
+            raise QuantizeError(f"no matrix would be quantized{cause}; name some with --set, or pass --family")
+        check_widths(inventory)
+        layout, fitted = choose_layout(inventory, options.layout), Fit()
+        _keep(inventory, supers if layout.needs_plugin else [])
+    inventory.notes += [super_expert_note(inventory, supers, layout.needs_plugin)] if supers else []
+    inventory.notes += unmeasured_note(inventory, measured) if measured else []
     splits = Splits(inventory)
-    if options.tp:
-        splits.require(options.tp, options.expert_parallel)
+    if tp := fitted.tp or options.tp:
+        splits.require(tp, fitted.expert_parallel or options.expert_parallel)
     conversion = convert(inventory, layout)
     shards = place(conversion.tasks, parse_size(options.shard_size))
-    config = with_quantization(checkpoint.config, layout.config(inventory))
-    return Plan(inventory, recipe, layout, conversion, shards, config, splits.summary())
+    config = with_quantization(inventory.checkpoint.config, layout.config(inventory))
+    return Plan(inventory, recipe, layout, conversion, shards, config, splits.summary(), fitted)
+
+
+def _keep(inventory: Inventory, experts: list[Expert]) -> set[Group]:
+    groups = groups_of(inventory, experts) if experts else []
+    for group in groups:
+        group.asked, group.held = None, group.source_scheme
+    return set(groups)
 
 
 def with_quantization(config: dict[str, Any], entry: dict[str, Any] | None) -> dict[str, Any]:

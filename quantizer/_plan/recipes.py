@@ -24,7 +24,12 @@ class Recipe:
 
     @property
     def main(self) -> str:
+        if not self.roles:
+            raise QuantizeError("`same` refers to --scheme, and none is given; name the scheme")
         return next(iter(self.roles.values()))
+
+
+FITTED = Recipe("fit", "a scheme chosen for each matrix", {})
 
 
 @cache

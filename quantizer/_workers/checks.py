@@ -1,9 +1,12 @@
 """Finds and explains weights that are not numbers."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from .._errors import BadWeights
+from .._plan.tasks import Convert
 from .._source.reader import Reader, row_runs
 from .._source.tensors import Matrix
 
@@ -14,6 +17,14 @@ def has_non_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not tensor.numel():
         return False
     return not bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+
+
+def squared_sums(norms: Tensor, task: Convert, reader: Reader) -> tuple[float, float]:
+    """From the norms of each row's error and weights, which any NaN or Inf has reached."""
+    error, weights = norms.double().square_().sum(1).tolist()
+    if not math.isfinite(error + weights):
+        raise bad_weights(reader, task.matrix, task.scheme.name if task.scheme else "any scheme")
+    return error, weights
 
 
 def bad_weights(reader: Reader, matrix: Matrix, scheme_name: str = "any scheme") -> BadWeights:

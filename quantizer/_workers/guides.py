@@ -1,14 +1,19 @@
 """Chooses the statistics that guide each matrix's search."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
-from schemes import BlockScales, Scheme
+from torch import Tensor
+
+from schemes import BlockScales, E8M0Scales, Scheme
 from schemes._search.encode import needs_peak
 
 from .._errors import QuantizeError
 from .._plan.inventory import Group, Inventory
+from .._plan.parallel import kv_heads
 from .._source.tensors import Matrix
-from .statistics import Balance, Guide, NormGain, OutputPower, Peak, Statistic
+from .norms import Norms
+from .statistics import Balance, Guide, Known, OutputPower, Peak, Statistic
 
 IMPORTANCE = ("auto", "weights", "off")
 _SAMPLED_EXPERTS, _SAMPLED_ROWS = 8, 256
@@ -21,12 +26,14 @@ def check_importance(importance: str) -> None:
 
 def _helps(scheme: Scheme, group: Group) -> bool:
     """Where importance from the weights lowered the KL divergence: see docs/accuracy.md."""
-    return group.target.expert is None
+    return group.target.expert is None and (scheme.rotated or not isinstance(scheme.scales, E8M0Scales))
 
 
 class Guides:
-    def __init__(self, inventory: Inventory, importance: str) -> None:
-        self._inventory, self._importance = inventory, importance
+    def __init__(self, inventory: Inventory, importance: str, measured: Mapping[str, Tensor] | None = None) -> None:
+        self._inventory, self._importance, self._measured = inventory, importance, measured or {}
+        self._norms = Norms(inventory)
+        self._after_norms: dict[str, Known] = {}
         self._parts: dict[tuple[str, str], Group] = {}
         self._expert_inputs: dict[str, list[Group]] = defaultdict(list)
         self._layer_balances: dict[str, Balance] = {}
@@ -46,10 +53,17 @@ class Guides:
 
     def guide(self, group: Group, scheme: Scheme) -> Guide:
         peak = Peak(f"peak {group.name}", _matrices(group)) if needs_peak(scheme) else None
-        if self._importance == "off" or (self._importance == "auto" and not _helps(scheme, group)):
-            return Guide(peak=peak)
-        importance = self._from_weights(group)
-        return Guide(importance, self._balance(group, importance) if scheme.rotated else None, peak)
+        importance = shared = self._measurement(group.name)
+        if shares_layer_input(group):
+            shared = self._measurement(layer_input_name(group.target.place.prefix))
+        if shared is None:
+            if self._importance == "off" or (self._importance == "auto" and not _helps(scheme, group)):
+                return Guide(peak=peak)
+            shared = self._from_weights(group)
+        return Guide(importance or shared, self._balance(group, shared) if scheme.rotated else None, peak)
+
+    def _measurement(self, name: str) -> Statistic | None:
+        return Known(f"measured {name}", self._measured[name]) if name in self._measured else None
 
     def _balance(self, group: Group, importance: Statistic | None) -> Balance:
         if not shares_layer_input(group):
@@ -73,22 +87,25 @@ class Guides:
         rows, key = feeding[0].rows, f"power {group.name}"
         if rows == matrix.columns:
             return OutputPower(key, feeding, self._norm_gain(feeder))
-        heads = self._inventory.checkpoint.count("num_key_value_heads", "num_attention_groups")
+        heads = kv_heads(self._inventory)
         if target.rule.part == "o" and heads and rows % heads == matrix.columns % rows == 0:
             return OutputPower(key, feeding, self._norm_gain(feeder), rows // heads, matrix.columns // rows)
         return None
 
-    def _norm_gain(self, group: Group) -> NormGain | None:
-        matrix, target = group.members[0]
-        norm = self._inventory.checkpoint.tensors.get(f"{target.place.prefix}{target.rule.norm}.weight")
-        if norm is None or norm.shape != (matrix.columns,):
-            return None
-        return NormGain(norm.name, norm, self._inventory.family.norm_offset)
+    def _norm_gain(self, group: Group) -> Known | None:
+        if (norm := self._norms.before(group)) and norm.name not in self._after_norms:
+            self._after_norms[norm.name] = Known(norm.name, self._norms.importance(norm))
+        return self._after_norms[norm.name] if norm else None
 
 
 def shares_layer_input(group: Group) -> bool:
     """The gate and up of all routed experts in a layer see one input, so they share one transform."""
     return group.target.expert is not None and group.target.rule.part != "down"
+
+
+def layer_input_name(prefix: str) -> str:
+    """What the importance of that shared input is filed under."""
+    return f"{prefix}experts"
 
 
 def _matrices(group: Group) -> tuple[Matrix, ...]:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from schemes._search.encode import Guidance, balance_for, floored
+from schemes._search.encode import Guidance
+from schemes._search.importance import balance_for, floored
 
-from .._errors import BadWeights
 from .._source.reader import Reader, row_runs
-from .._source.tensors import Logical, Matrix
+from .._source.tensors import Matrix
 from .checks import bad_weights, has_non_finite
 
 _RUN_WEIGHTS = 5 << 20
@@ -91,21 +91,13 @@ class Peak(Statistic):
 
 
 @dataclass(frozen=True, eq=False)
-class NormGain(Statistic):
-    """The importance of a norm's outputs: its gain, squared."""
+class Known(Statistic):
+    """Importance that needs no reading: it was measured, or comes from a norm."""
 
-    norm: Logical
-    offset: int
-
-    @property
-    def files(self) -> set[str]:
-        return {part.file for part in self.norm.stored()}
+    values: Tensor
 
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
-        gain = reader.whole(self.norm) + self.offset
-        if has_non_finite(gain):
-            raise BadWeights(f"{self.norm.name} holds NaN or Inf; the source is damaged, so download it again")
-        return floored(gain.square())
+        return floored(self.values.to(reader.device, torch.float32))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,6 @@
 """Does one unit at a time, in pieces that fit its memory."""
 
 import contextlib
-import math
-import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,40 +11,15 @@ from schemes import BlockScales
 from schemes._search.encode import Guidance, encode
 
 from .._errors import BadWeights, QuantizeError
-from .._plan.tasks import Convert, Copy, Slot
+from .._plan.tasks import Convert, Copy
 from .._source.header import DTYPES
 from .._source.reader import Reader, row_runs
-from .checks import bad_weights, has_non_finite
+from .checks import has_non_finite, squared_sums
+from .output import Output
 from .statistics import StatisticsCache
 from .units import Outcome, Unit
 
 SMALLEST_PIECE = 1 << 14
-
-
-class _Output:
-    """One unit's writes to its shard, which run on without a gap within each tensor, and their checksums."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._descriptor = path, os.open(path, os.O_WRONLY)
-        self._spans: dict[Slot, tuple[int, int, int]] = {}
-
-    def write(self, slot: Slot, position: int, tensor: Tensor) -> None:
-        offset = slot.offset + position
-        data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
-        start, length, checksum = self._spans.get(slot, (offset, 0, 0))
-        self._spans[slot] = (start, length + len(data), zlib.crc32(data, checksum))
-        try:
-            while data:
-                count = os.pwrite(self._descriptor, data, offset)
-                data, offset = data[count:], offset + count
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self._path)) from error
-
-    def spans(self) -> list[tuple[int, int, int]]:
-        return sorted(self._spans.values())
-
-    def close(self) -> None:
-        os.close(self._descriptor)
 
 
 class Worker:
@@ -61,11 +33,11 @@ class Worker:
             torch.cuda.set_device(device)
             torch.cuda.set_stream(torch.cuda.Stream(device))
 
-    def run(self, unit: Unit, guidance: Guidance | None = None) -> Outcome:
+    def run(self, unit: Unit) -> Outcome:
         while True:
             try:
-                with contextlib.closing(_Output(self._folder / unit.output_file)) as output:
-                    error, energy, non_finite = self._convert(unit, output, guidance)
+                with contextlib.closing(Output(self._folder / unit.output_file)) as output:
+                    error, energy, non_finite = self._convert(unit, output)
                     return Outcome(unit.number, error, energy, non_finite, output.spans())
             except (torch.OutOfMemoryError, MemoryError) as shortage:
                 if self._piece <= SMALLEST_PIECE:
@@ -77,21 +49,18 @@ class Worker:
             if self._reader.device.type == "cuda":
                 torch.cuda.empty_cache()
 
-    def _convert(self, unit: Unit, output: _Output, guidance: Guidance | None) -> tuple[float, float, bool]:
+    def _convert(self, unit: Unit, output: Output) -> tuple[float, float, bool]:
         task = unit.task
         if isinstance(task, Copy):
             return 0.0, 0.0, self._copy(task, unit, output)
         if task.action == "move":
             return 0.0, 0.0, self._move(task, unit, output)
         if task.action == "decode":
-            return 0.0, 0.0, any([self._decode(task, *run, output) for run in self._pieces(task, unit)])  # noqa: C419
-        if guidance is None:
-            guidance = unit.guide.resolve(self._reader, self._cache) if unit.guide else Guidance()
+            spoilt = [self._decode(task, *run, output) for run in self._pieces(task, unit)]
+            return 0.0, 0.0, any(spoilt)
+        guidance = unit.guide.resolve(self._reader, self._cache) if unit.guide else Guidance()
         norms = torch.cat([self._encode(task, *run, guidance, output) for run in self._pieces(task, unit)], 1)
-        error, energy = norms.double().square_().sum(1).tolist()
-        if not math.isfinite(error + energy):
-            raise bad_weights(self._reader, task.matrix, task.scheme.name if task.scheme else "")
-        return error, energy, False
+        return *squared_sums(norms, task, self._reader), False
 
     def _pieces(self, task: Convert, unit: Unit) -> list[tuple[int, int]]:
         if task.transpose or task.matrix.transposed:
@@ -101,7 +70,7 @@ class Worker:
         align = 128 if self._piece >= 128 * task.matrix.columns else needed
         return row_runs(task.matrix, self._piece, unit.start, unit.stop, align)
 
-    def _copy(self, task: Copy, unit: Unit, output: _Output) -> bool:
+    def _copy(self, task: Copy, unit: Unit, output: Output) -> bool:
         non_finite, step = False, self._piece // 8 * 32
         whole = task.stored.viewed("U8", task.stored.nbytes)
         for start in range(unit.start, unit.stop, step):
@@ -111,7 +80,7 @@ class Worker:
             output.write(task.slot, start, raw)
         return non_finite
 
-    def _move(self, task: Convert, unit: Unit, output: _Output) -> bool:
+    def _move(self, task: Convert, unit: Unit, output: Output) -> bool:
         self._reader.release()
         if len({float(self._reader.host(stored)) for stored in task.must_agree}) > 1:
             raise BadWeights(
@@ -120,10 +89,10 @@ class Worker:
             )
         parts, _ = task.matrix.stored_rows(unit.start, unit.stop)
         tensors = task.matrix.encoding.as_scheme({suffix: self._reader.host(part) for suffix, part in parts.items()})
-        self._write(task, unit.start, tensors, output)
+        output.write_rows(task, unit.start, tensors)
         return any(map(has_non_finite, tensors.values()))
 
-    def _decode(self, task: Convert, start: int, stop: int, output: _Output) -> bool:
+    def _decode(self, task: Convert, start: int, stop: int, output: Output) -> bool:
         slot = task.slots["weight"]
         rows = self._reader.rows(task.matrix, start, stop)
         cast = (rows.T if task.transpose else rows).to(DTYPES[slot.dtype]).cpu()
@@ -132,7 +101,7 @@ class Worker:
         output.write(slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, cast)
         return non_finite
 
-    def _encode(self, task: Convert, start: int, stop: int, guidance: Guidance, output: _Output) -> Tensor:
+    def _encode(self, task: Convert, start: int, stop: int, guidance: Guidance, output: Output) -> Tensor:
         """Returns the norms of each row's error and weights."""
         assert task.scheme is not None
         rows = self._reader.rows(task.matrix, start, stop)
@@ -141,7 +110,7 @@ class Worker:
         tensors = {suffix: self._to_host(tensor) for suffix, tensor in tensors.items()}
         norms = self._to_host(torch.stack([errors, sizes]))
         self._reader.release()
-        self._write(task, start, tensors, output)
+        output.write_rows(task, start, tensors)
         return norms.clone()
 
     def _to_host(self, tensor: Tensor) -> Tensor:
@@ -149,11 +118,3 @@ class Worker:
             return tensor
         host = self._reader.arena.take(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
         return host.copy_(tensor, non_blocking=True)
-
-    def _write(self, task: Convert, start: int, tensors: Mapping[str, Tensor], output: _Output) -> None:
-        assert task.scheme is not None
-        for suffix, spec in task.scheme._tensors(task.matrix.rows, task.matrix.columns).items():
-            slot = task.slots[suffix]
-            if spec.row_span or start == 0:
-                position = start // (spec.row_span or 1) * (slot.nbytes // slot.shape[0])
-                output.write(slot, position, tensors[suffix].to(DTYPES[slot.dtype]))

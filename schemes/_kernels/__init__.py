@@ -1,1 +1,1 @@
-"""Triton kernels. Importing a module here needs Triton."""
+"""Triton kernels, written once over a format's parameters. `ops` is the way in."""

@@ -1,11 +1,9 @@
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def hadamard32(x: Any) -> Any:
+def hadamard32(x: tl.tensor) -> tl.tensor:
     """The orthonormal Hadamard transform of each row of a float32 [rows, 32] tile."""
     rows: tl.constexpr = x.shape[0]
     for _ in tl.static_range(5):

@@ -1,5 +1,27 @@
 """Where the kernels run."""
 
 import os
+from functools import cache
+
+import torch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or INTERPRETED
+
+
+@cache
+def vendor(device: torch.device) -> str:
+    """Whose instructions the kernels may use by name."""
+    if INTERPRETED or device.type != "cuda":
+        return "none"
+    if torch.version.hip:
+        return "amd"
+    return "nvidia" if torch.cuda.get_device_capability(device) >= (8, 0) else "none"
+
+
+@cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -25,6 +25,15 @@ class Backend(Protocol):
         Leaves the rounding residual in `x`.
         """
 
+    def pick_with_feedback(
+        self, x: Tensor, feed: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`pick` for one group, transposed: `x` is [group, N] with N a multiple of 16, and the scales [C, N].
+
+        Column j is rounded after each earlier column i has added its residual times `feed[i, j]`, and its
+        own rounding error counts `cost[j]` times.
+        """
+
     def rotate(self, x: Tensor) -> None:
         """Applies the Hadamard transform in place."""
 

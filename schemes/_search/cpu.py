@@ -123,6 +123,37 @@ def _pick(x: Any, importance: Any, size: int, spec: Any, candidates: Any, choice
 
 
 @_kernel
+def _pick_with_feedback(x: Any, feed: Any, cost: Any, spec: Any, candidates: Any, choice: Any, codes: Any) -> None:
+    """Lanes run across rows. The last round repeats each row's best candidate, and keeps its results."""
+    grid = _run(spec, 0), _run(spec, RUN), _run(spec, 2 * RUN), spec[3 * RUN], spec[3 * RUN + 1]
+    rows, count, zero = len(choice), len(candidates), _run(np.zeros(RUN, f32), 0)
+    residuals, scales, inverses = np.empty(len(cost) * RUN, f32), np.empty(RUN, f32), np.empty(RUN, f32)
+    errors, best = np.empty(RUN, f32), np.empty(RUN, f32)
+    for first in range(0, rows, RUN):
+        best[:] = np.inf
+        for index in range(count + 1):
+            for lane in range(RUN):
+                scales[lane] = candidates[index if index < count else choice[first + lane], first + lane]
+                inverses[lane] = _reciprocal(scales[lane])
+            sums = zero
+            for j in range(len(cost)):
+                wanted = own = _run(x, j * rows + first)
+                for i in range(j):
+                    wanted = wanted + _run(residuals, i * RUN) * feed[i, j]
+                level, code = _nearest(wanted * _run(inverses, 0), grid)
+                rounded = level * _run(scales, 0)
+                sums = sums + (wanted - rounded) * (wanted - rounded) * cost[j]
+                store(residuals, j * RUN, own - rounded)
+                if index == count:
+                    store(codes, j * rows + first, code)
+                    store(x, j * rows + first, own - rounded)
+            store(errors, 0, sums)
+            for lane in range(RUN if index < count else 0):
+                if errors[lane] < best[lane]:
+                    best[lane], choice[first + lane] = errors[lane], index
+
+
+@_kernel
 def _rotate(x: Any) -> None:
     for start in range(0, len(x), ROTATION):
         store(x, start, lanes.butterflies(_rotation(x, start)) * ROTATION**-0.5)
@@ -157,6 +188,16 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     choice, codes = np.zeros(candidates.shape[1:], np.uint8), np.empty(x.shape, np.uint8)
     group, scales = x.shape[1] // candidates.shape[2], candidates.numpy().reshape(len(candidates), -1)
     _pick(x.numpy().ravel(), importance.numpy(), group, _spec(values), scales, choice.ravel(), codes.ravel())
+    return torch.from_numpy(choice), torch.from_numpy(codes)
+
+
+def pick_with_feedback(
+    x: Tensor, feed: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
+) -> tuple[Tensor, Tensor]:
+    choice, codes = np.zeros(x.shape[1], np.uint8), np.empty(x.shape, np.uint8)
+    _pick_with_feedback(
+        x.numpy().ravel(), feed.numpy(), cost.numpy(), _spec(values), candidates.numpy(), choice, codes.ravel()
+    )
     return torch.from_numpy(choice), torch.from_numpy(codes)
 
 

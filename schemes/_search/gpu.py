@@ -1,7 +1,5 @@
 """The search in Triton. Each program holds a tile of groups in registers and reads it once."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -19,13 +17,13 @@ _SMALLEST_SCALE, _BINS = tl.constexpr(SMALLEST_SCALE), tl.constexpr(BINS)
 
 
 @triton.jit
-def _reciprocal(scale: Any) -> Any:
+def _reciprocal(scale: tl.tensor) -> tl.tensor:
     usable = tl.abs(scale) >= _SMALLEST_SCALE
     return tl.where(usable, 1.0 / tl.where(usable, scale, 1.0), 0.0)
 
 
 @triton.jit
-def _select_chain(v: Any, BORDERS: tl.constexpr, RESULTS: tl.constexpr) -> Any:
+def _select_chain(v: tl.tensor, BORDERS: tl.constexpr, RESULTS: tl.constexpr) -> tl.tensor:
     result = tl.full(v.shape, RESULTS[0], tl.float32)
     for i in tl.static_range(len(BORDERS)):
         result = tl.where(v > BORDERS[i], RESULTS[i + 1], result)
@@ -33,7 +31,7 @@ def _select_chain(v: Any, BORDERS: tl.constexpr, RESULTS: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _level(v: Any, BORDERS: tl.constexpr, LEVELS: tl.constexpr) -> Any:
+def _level(v: tl.tensor, BORDERS: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
     """The nearest value. Integers have no borders, and their two ends for levels."""
     if len(BORDERS) == 0:
         level = tl.minimum(tl.maximum(tl.floor(v + 0.5), LEVELS[0]), LEVELS[1])
@@ -43,7 +41,9 @@ def _level(v: Any, BORDERS: tl.constexpr, LEVELS: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _load_tile(X: Any, Importance: Any, total: Any, per_row: Any, GROUP: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def _load_tile(
+    X: tl.tensor, Importance: tl.tensor, total: tl.tensor, per_row: tl.tensor, GROUP: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, column = index < total, tl.arange(0, GROUP)[None, :]
     offsets = index[:, None].to(tl.int64) * GROUP + column
@@ -53,7 +53,7 @@ def _load_tile(X: Any, Importance: Any, total: Any, per_row: Any, GROUP: tl.cons
 
 @triton.jit(do_not_specialize=["total", "per_row"])
 def _fit(
-    X: Any, Importance: Any, Scales: Any, total: Any, per_row: Any,
+    X: tl.tensor, Importance: tl.tensor, Scales: tl.tensor, total: tl.tensor, per_row: tl.tensor,
     BORDERS: tl.constexpr, LEVELS: tl.constexpr, TARGETS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, inside, _, x, weight = _load_tile(X, Importance, total, per_row, GROUP, BLOCK)
@@ -74,7 +74,7 @@ def _fit(
 
 @triton.jit(do_not_specialize=["total", "per_row"])
 def _pick(
-    X: Any, Importance: Any, Candidates: Any, Choice: Any, Codes: Any, total: Any, per_row: Any,
+    X: tl.tensor, Importance: tl.tensor, Candidates: tl.tensor, Choice: tl.tensor, Codes: tl.tensor, total: tl.tensor, per_row: tl.tensor,
     BORDERS: tl.constexpr, LEVELS: tl.constexpr, CODES: tl.constexpr, COUNT: tl.constexpr,
     GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -97,8 +97,53 @@ def _pick(
     tl.store(X + offsets, x - level * best[:, None], mask=inside[:, None])
 
 
+@triton.jit
+def _round_with_feedback(
+    x: tl.tensor,
+    scale: tl.tensor,
+    Feed: tl.tensor,
+    Cost: tl.tensor,
+    BORDERS: tl.constexpr,
+    LEVELS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """The level of each weight of a [rows, GROUP] tile, and each row's cost."""
+    columns, inverse = tl.arange(0, GROUP)[None, :], _reciprocal(scale)
+    wanted, levels, error = x, tl.zeros_like(x), tl.zeros_like(scale)
+    for j in range(GROUP):
+        own, target = tl.sum(tl.where(columns == j, x, 0.0), 1), tl.sum(tl.where(columns == j, wanted, 0.0), 1)
+        level = _level(target * inverse, BORDERS, LEVELS)
+        error += tl.load(Cost + j) * (target - level * scale) * (target - level * scale)
+        wanted += (own - level * scale)[:, None] * tl.load(Feed + j * GROUP + columns)
+        levels = tl.where(columns == j, level[:, None], levels)
+    return levels, error
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def _pick_with_feedback(
+    X: tl.tensor, Feed: tl.tensor, Cost: tl.tensor, Candidates: tl.tensor, Choice: tl.tensor, Codes: tl.tensor, rows: tl.tensor, count: tl.tensor,
+    BORDERS: tl.constexpr, LEVELS: tl.constexpr, CODES: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside, offsets = row < rows, tl.arange(0, GROUP)[None, :] * rows + row[:, None]
+    x = tl.load(X + offsets, mask=inside[:, None], other=0.0)
+    best_levels, choice = tl.zeros_like(x), tl.zeros([BLOCK], tl.int32)
+    best, best_error = tl.zeros([BLOCK], tl.float32), tl.full([BLOCK], float("inf"), tl.float32)
+    for i in range(count):
+        scale = tl.load(Candidates + i * rows + row, mask=inside, other=0.0)
+        levels, error = _round_with_feedback(x, scale, Feed, Cost, BORDERS, LEVELS, GROUP)
+        better = (error < best_error) | (i == 0)
+        best_levels = tl.where(better[:, None], levels, best_levels)
+        best, choice = tl.where(better, scale, best), tl.where(better, i, choice)
+        best_error = tl.minimum(error, best_error)
+    code = best_levels - LEVELS[0] if len(BORDERS) == 0 else _select_chain(best_levels, BORDERS, CODES)
+    tl.store(Choice + row, choice.to(tl.uint8), mask=inside)
+    tl.store(Codes + offsets, code.to(tl.int32).to(tl.uint8), mask=inside[:, None])
+    tl.store(X + offsets, x - best_levels * best[:, None], mask=inside[:, None])
+
+
 @triton.jit(do_not_specialize=["total"])
-def _rotate(X: Any, total: Any, BLOCK: tl.constexpr) -> None:
+def _rotate(X: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     pointers = X + index.to(tl.int64) * 32 + tl.arange(0, 32)[None, :]
     tl.store(pointers, hadamard32(tl.load(pointers, mask=index < total, other=0.0)), mask=index < total)
@@ -106,6 +151,10 @@ def _rotate(X: Any, total: Any, BLOCK: tl.constexpr) -> None:
 
 def _grid(values: Table | Integers) -> tuple[tuple[float, ...], tuple[float, ...]]:
     return ((), values._range) if isinstance(values, Integers) else (values._borders, values._levels)
+
+
+def _codes(values: Table | Integers) -> tuple[float, ...]:
+    return tuple(map(float, values._codes)) if isinstance(values, Table) else ()
 
 
 def fit(x: Tensor, importance: Tensor, values: Table | Integers, group: int, targets: tuple[float, ...]) -> Tensor:
@@ -120,11 +169,22 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     count, rows, per_row = candidates.shape
     choice, codes = x.new_empty(rows, per_row, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
     total, group = rows * per_row, x.shape[1] // per_row
-    table_codes = tuple(map(float, values._codes)) if isinstance(values, Table) else ()
     launch = _pick[(triton.cdiv(total, TILE // group),)]
     launch(
         x, importance, candidates, choice, codes, total, per_row,
-        *_grid(values), table_codes, count, group, TILE // group,
+        *_grid(values), _codes(values), count, group, TILE // group,
+    )  # fmt: skip
+    return choice, codes
+
+
+def pick_with_feedback(
+    x: Tensor, feed: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
+) -> tuple[Tensor, Tensor]:
+    (group, rows), block = x.shape, 1024 if INTERPRETED else 32
+    choice, codes = x.new_empty(rows, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
+    _pick_with_feedback[(triton.cdiv(rows, block),)](
+        x, feed, cost, candidates, choice, codes, rows, len(candidates),
+        *_grid(values), _codes(values), group, block, num_warps=1,
     )  # fmt: skip
     return choice, codes
 

@@ -57,5 +57,21 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     return choice.to(torch.uint8), codes.flatten(1)
 
 
+def pick_with_feedback(
+    x: Tensor, feed: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
+) -> tuple[Tensor, Tensor]:
+    residuals, codes = x.new_zeros(len(x), *candidates.shape), x.new_zeros(len(x), *candidates.shape, dtype=torch.uint8)
+    errors = torch.zeros_like(candidates)
+    for j in range(len(x)):
+        wanted = x[j] + (feed[:j, j, None, None] * residuals[:j]).sum(0)
+        level, codes[j] = nearest(wanted * _reciprocal(candidates), values)
+        errors += cost[j] * (wanted - level * candidates).square()
+        residuals[j] = x[j] - level * candidates
+    choice = errors.argmin(0)
+    index = choice.expand(len(x), 1, -1)
+    x.copy_(residuals.gather(1, index)[:, 0])
+    return choice.to(torch.uint8), codes.gather(1, index)[:, 0]
+
+
 def rotate(x: Tensor) -> None:
     x.copy_(_rotation.rotate(x))

@@ -1,0 +1,83 @@
+"""The second pass: encodes each layer with error feedback while its inputs are at hand."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from schemes._search.encode import encode
+
+from .._evaluate.runner import Runner
+from .._plan.inventory import Group, Inventory
+from .._plan.tasks import Convert
+from .._source.reader import Reader
+from .._workers.checks import squared_sums
+from .._workers.output import Output
+from .._workers.statistics import StatisticsCache
+from .._workers.supply import Supply
+from .._workers.units import Outcome, Unit
+from .._writer.shards import Executor, Record
+from .hessians import Hessians
+from .probe import Probe, groups_by_layer
+
+
+class FeedbackPass:
+    """An executor that takes the searched units of the layers, and leaves the others to the workers."""
+
+    def __init__(
+        self, runner: Runner, inventory: Inventory, sequences: Tensor, folder: Path, workers: Executor
+    ) -> None:
+        self._runner, self._sequences, self._folder, self._workers = runner, sequences, folder, workers
+        self._layers = groups_by_layer(inventory)
+        self._reader, self._cache = Reader(inventory.checkpoint.paths(), runner.skeleton.device), StatisticsCache()
+
+    def __call__(self, units: Sequence[Unit], supply: Supply, record: Record) -> None:
+        groups = {m.matrix.name: g for layer in self._layers.values() for g in layer for m in g.members}
+        ours: dict[Group, list[Unit]] = defaultdict(list)
+        others = []
+        for unit in units:
+            task = unit.task
+            if unit.guide and isinstance(task, Convert) and task.action == "encode" and task.matrix.name in groups:
+                ours[groups[task.matrix.name]].append(unit)
+            else:
+                others.append(unit)
+        self._workers(others, supply, record)
+
+        @contextmanager
+        def observe(index: int, layer: nn.Module) -> Iterator[None]:
+            probe = Probe(self._runner.skeleton, layer, self._layers[index])
+            hessians = Hessians(probe, ours)
+            with probe.watching(hessians.linear, on_routing=hessians.routing):
+                yield
+            for group in self._layers[index]:
+                if group in ours:
+                    record(self._encode(group, ours.pop(group), hessians))
+
+        if ours:
+            self._runner.hidden_states(self._sequences, observe, keep=slice(0))
+        self._workers([unit for left in ours.values() for unit in left], supply, record)
+
+    def _encode(self, group: Group, units: list[Unit], hessians: Hessians) -> list[Outcome]:
+        """The whole group at once, also when only some of its units are left: they then get the same bytes."""
+        assert group.held is not None and units[0].guide is not None
+        guidance = units[0].guide.resolve(self._reader, self._cache)
+        hessian = None if guidance.importance is None else hessians.of(group, guidance.importance)
+        rows = torch.cat([self._reader.rows(matrix, 0, matrix.rows) for matrix, _ in group.members])
+        sizes = torch.linalg.vector_norm(rows, dim=1)
+        tensors, errors = encode(group.held, rows, guidance._replace(hessian=hessian))
+        norms, tensors = torch.stack([errors, sizes]).cpu(), {suffix: t.cpu() for suffix, t in tensors.items()}
+        firsts, outcomes = {}, []
+        for number, (matrix, _) in enumerate(group.members):
+            firsts[matrix.name] = sum(member.matrix.rows for member in group.members[:number])
+        for unit in units:
+            assert isinstance(unit.task, Convert)
+            first = firsts[unit.task.matrix.name]
+            own = slice(first + unit.start, first + unit.stop)
+            sums = squared_sums(norms[:, own], unit.task, self._reader)
+            with closing(Output(self._folder / unit.output_file)) as output:
+                output.write_rows(unit.task, unit.start, {s: t[own] if t.ndim == 2 else t for s, t in tensors.items()})
+                outcomes.append(Outcome(unit.number, *sums, False, output.spans()))
+        return outcomes

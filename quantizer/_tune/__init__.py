@@ -1,0 +1,1 @@
+"""Finds the fastest tile sizes for the shapes that one parallel layout runs."""

@@ -1,0 +1,46 @@
+"""One unit's writes to its shard."""
+
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .._plan.tasks import Convert, Slot
+from .._source.header import DTYPES
+
+
+class Output:
+    """The writes to one tensor must follow each other without a gap, so that one checksum covers them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_WRONLY)
+        self._spans: dict[Slot, tuple[int, int, int]] = {}
+
+    def write(self, slot: Slot, position: int, tensor: Tensor) -> None:
+        offset, data = slot.offset + position, tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+        start, length, checksum = self._spans.get(slot, (offset, 0, 0))
+        self._spans[slot] = (start, length + len(data), zlib.crc32(data, checksum))
+        try:
+            while data:
+                count = os.pwrite(self._descriptor, data, offset)
+                data, offset = data[count:], offset + count
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._path)) from error
+
+    def write_rows(self, task: Convert, start: int, tensors: Mapping[str, Tensor]) -> None:
+        """A scheme's tensors for the rows from `start`. What serves the whole matrix goes with its first rows."""
+        assert task.scheme is not None
+        for suffix, spec in task.scheme._tensors(task.matrix.rows, task.matrix.columns).items():
+            slot = task.slots[suffix]
+            if spec.row_span or start == 0:
+                position = start // (spec.row_span or 1) * (slot.nbytes // slot.shape[0])
+                self.write(slot, position, tensors[suffix].to(DTYPES[slot.dtype]))
+
+    def spans(self) -> list[tuple[int, int, int]]:
+        return sorted(self._spans.values())
+
+    def close(self) -> None:
+        os.close(self._descriptor)

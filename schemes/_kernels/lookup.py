@@ -1,0 +1,126 @@
+"""Table look-ups in registers: a table's 16 bytes fill four words, and byte permutes pick from them."""
+
+import triton
+import triton.language as tl
+
+# The two lane masks have no bit in common. Mixing them in keeps the assembler from seeing constants, which it
+# would rebuild before each use.
+_EIGHT_BYTES = """
+    .reg .b32 low, side, a, b, first, second, scale, offset, r0, r1, r2, r3, t0, t2;
+    mov.u32 a, %lanemask_eq;
+    mov.u32 b, %lanemask_lt;
+    lop3.b32 t0, a, b, $10, 0xEA;
+    lop3.b32 t2, a, b, $12, 0xEA;
+    and.b32 low, $8, 0x77777777;
+    shr.u32 side, $8, 1;
+    lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;
+    prmt.b32 a, t0, $11, low;
+    prmt.b32 b, t2, $13, low;
+    prmt.b32 first, a, b, side;
+    shr.u32 low, low, 16;
+    shr.u32 side, side, 16;
+    prmt.b32 a, t0, $11, low;
+    prmt.b32 b, t2, $13, low;
+    prmt.b32 second, a, b, side;
+"""
+_PAIRS = (("r0", "first", "0x4140"), ("r1", "first", "0x4342"), ("r2", "second", "0x4140"), ("r3", "second", "0x4342"))
+_RESULTS = "".join(f"mov.b32 {{${2 * i}, ${2 * i + 1}}}, r{i};" for i in range(4))
+
+# A byte b under a zero byte is the bfloat16 b * 2^-133, so one multiply-add removes the 128 and applies the
+# scale. The scale comes in times 2^111, and the weights go out times 2^-22.
+_TO_BFLOAT16 = tl.constexpr(
+    f"{{{_EIGHT_BYTES} cvt.rn.bf16x2.f32 scale, $9, $9; mov.b32 a, 0x80808080; mov.b32 b, 0x80008000;"
+    "fma.rn.bf16x2 offset, scale, a, b;"
+    + "".join(f"prmt.b32 {r}, {word}, 0, {pick}; fma.rn.bf16x2 {r}, {r}, scale, offset;" for r, word, pick in _PAIRS)
+    + f"{_RESULTS}}}"
+)
+# Under the byte 0x64 it is the float16 1024 + b.
+_TO_FLOAT16 = tl.constexpr(
+    f"{{{_EIGHT_BYTES} cvt.rn.f16x2.f32 scale, $9, $9; mov.b32 offset, 0x64806480;"
+    + "".join(
+        f"prmt.b32 {r}, {word}, 0x64, {pick}; sub.f16x2 {r}, {r}, offset; mul.f16x2 {r}, {r}, scale;"
+        for r, word, pick in _PAIRS
+    )
+    + f"{_RESULTS}}}"
+)
+_OPERANDS = tl.constexpr("=h,=h,=h,=h,=h,=h,=h,=h,r,f,r,r,r,r")
+_EIGHT_BFLOAT16, _EIGHT_FLOAT16 = tl.constexpr([tl.bfloat16] * 8), tl.constexpr([tl.float16] * 8)
+BFLOAT16_SHRINK = tl.constexpr(2.0**22)
+
+
+@triton.jit
+def in_order(
+    w0: tl.tensor,
+    w1: tl.tensor,
+    w2: tl.tensor,
+    w3: tl.tensor,
+    w4: tl.tensor,
+    w5: tl.tensor,
+    w6: tl.tensor,
+    w7: tl.tensor,
+) -> tl.tensor:
+    even, odd = tl.join(tl.join(w0, w4), tl.join(w2, w6)), tl.join(tl.join(w1, w5), tl.join(w3, w7))
+    return tl.reshape(tl.join(even, odd), [w0.shape[0], w0.shape[1] * 8])
+
+
+@triton.jit
+def nibbles_on_nvidia(words: tl.tensor, scale: tl.tensor, TABLE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Eight scaled weights from each word, at two integer instructions apiece."""
+    zero = tl.zeros_like(words)
+    operands = [words, scale, zero + TABLE[0], zero + TABLE[1], zero + TABLE[2], zero + TABLE[3]]
+    if tl.bfloat16 == DTYPE:
+        weights = tl.inline_asm_elementwise(_TO_BFLOAT16, _OPERANDS, operands, _EIGHT_BFLOAT16, True, 1)
+    else:
+        weights = tl.inline_asm_elementwise(_TO_FLOAT16, _OPERANDS, operands, _EIGHT_FLOAT16, True, 1)
+    w0, w1, w2, w3, w4, w5, w6, w7 = weights
+    return in_order(w0, w1, w2, w3, w4, w5, w6, w7)
+
+
+@triton.jit
+def _byte(low: tl.tensor, high: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return (tl.where(index >= 4, high, low) >> (index & 3) * 8) & 255
+
+
+@triton.jit
+def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, VENDOR: tl.constexpr) -> tl.tensor:
+    """Each selector byte, 0 to 7, picks one of the bytes of the two words."""
+    if VENDOR == "amd":
+        picked = tl.inline_asm_elementwise(
+            "v_perm_b32 $0, $1, $2, $3", "=v,v,v,v", [high, low, selectors], tl.int32, True, 1
+        )
+    else:
+        picked = tl.zeros_like(selectors)
+        for i in tl.static_range(4):
+            picked |= _byte(low, high, (selectors >> 8 * i) & 7) << 8 * i
+    return picked
+
+
+@triton.jit
+def _four_entries(codes: tl.tensor, TABLE: tl.constexpr, VENDOR: tl.constexpr) -> tl.tensor:
+    """For the code in the low nibble of each byte."""
+    zero, low = tl.zeros_like(codes), codes & 0x07070707
+    first = _permute(zero + TABLE[0], zero + TABLE[1], low, VENDOR)
+    second = _permute(zero + TABLE[2], zero + TABLE[3], low, VENDOR)
+    return _permute(first, second, ((codes >> 1) & 0x04040404) | 0x03020100, VENDOR)
+
+
+@triton.jit
+def _scaled(entries: tl.tensor, BYTE: tl.constexpr, scale: tl.tensor) -> tl.tensor:
+    return (((entries >> 8 * BYTE) & 255).to(tl.float32) - 128.0) * scale
+
+
+@triton.jit
+def nibbles(words: tl.tensor, scale: tl.tensor, TABLE: tl.constexpr, VENDOR: tl.constexpr) -> tl.tensor:
+    """The same as float32, on any device."""
+    even, odd = _four_entries(words, TABLE, VENDOR), _four_entries(words >> 4, TABLE, VENDOR)
+    return in_order(
+        _scaled(even, 0, scale), _scaled(odd, 0, scale), _scaled(even, 1, scale), _scaled(odd, 1, scale),
+        _scaled(even, 2, scale), _scaled(odd, 2, scale), _scaled(even, 3, scale), _scaled(odd, 3, scale),
+    )  # fmt: skip
+
+
+@triton.jit
+def small_table(codes: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    """For tables of up to eight entries."""
+    zero = tl.zeros_like(codes)
+    return (_byte(zero + TABLE[0], zero + TABLE[1], codes) - 128).to(tl.float32)

@@ -1,0 +1,65 @@
+"""Error feedback, as in GPTQ: the columns not yet rounded make up for the error of those that are."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._packing import pack
+from .groups import GroupSearch, chosen
+
+_BLOCK = 256  # columns whose feedback from all earlier ones is gathered in one product
+# Feedback moves weights after their scale was fitted, so scales around the fitted one are worth trying.
+_WIDER_STEPS = (-2, 3)
+_HEADROOM = 1.1
+
+
+class Feedback(NamedTuple):
+    between: Tensor  # [K, K]: how much of column i's residual column j takes, where i lies in an earlier group
+    within: Tensor  # [K / group, group, group]: the same inside a group
+    cost: Tensor  # [K]: what a column's own error then costs
+
+
+def factorise(hessian: Tensor, group: int) -> Feedback | None:
+    """The block LDL decomposition, or None if the matrix is too ill-conditioned for it."""
+    lower, failed = torch.linalg.cholesky_ex((hessian / hessian.diagonal().mean()).flip(0, 1))
+    upper = lower.flip(0, 1)
+    if failed or not bool(upper.diagonal().isfinite().all()):
+        return None
+    cost, count = upper.diagonal().square(), len(hessian) // group
+    unit = (upper / upper.diagonal()).view(count, group, count, group)
+    within = unit.diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
+    identity = torch.eye(group, device=hessian.device).expand_as(within)
+    inverses = torch.linalg.solve_triangular(within, identity, upper=True, unitriangular=True)
+    between = torch.einsum("kbi,bij->kbj", unit.flatten(0, 1), inverses).reshape(hessian.shape)
+    return Feedback(between, within, cost)
+
+
+def encode_with_feedback(search: GroupSearch, x: Tensor, feedback: Feedback, peak: float | None) -> dict[str, Tensor]:
+    """Leaves the residual in `x`."""
+    (rows, columns), group = x.shape, search.scales.group
+    padded = F.pad(x, (0, 0, 0, -rows % 16))
+    frame = search.frame(search.fit(padded, feedback.cost) * _HEADROOM, peak)
+    steps = tuple(dict.fromkeys(search.steps + _WIDER_STEPS)) if search.targets else search.steps
+    work = padded.T.contiguous()  # The residual as far as it is rounded, the weights from there on.
+    scales, codes = [], []
+    for block in range(0, columns, _BLOCK):
+        end = min(block + _BLOCK, columns)
+        shifted = torch.addmm(work[block:end], feedback.between[:block, block:end].T, work[:block])
+        for first in range(block, end, group):
+            own = slice(first, first + group)
+            wanted = shifted[first - block : first - block + group]
+            wanted.addmm_(feedback.between[block:first, own].T, work[block:first])
+            proposed, candidates = search.propose(search.fit(wanted.T.contiguous(), feedback.cost[own]), frame, steps)
+            work[own] -= wanted
+            choice, picked = search.backend.pick_with_feedback(
+                wanted, feedback.within[first // group], feedback.cost[own], search.values, candidates[..., 0]
+            )
+            work[own] += wanted
+            scales.append(chosen(proposed[..., 0], choice))
+            codes.append(picked)
+    x.copy_(work.T[:rows])
+    tensors = {suffix: tensor[:rows] if tensor.ndim == 2 else tensor for suffix, tensor in frame.items()}
+    packed = pack(torch.cat(codes).T[:rows].contiguous(), search.values.bits)
+    return tensors | {"weight_packed": packed, "weight_scale": torch.stack(scales, 1)[:rows]}
