@@ -43,7 +43,7 @@ class _Grouped:
     def _tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         return {"weight_scale": TensorSpec(self._dtype, (rows, columns // self.group))}
 
-    def _frame(self, ideal: Tensor, largest: float | None) -> dict[str, Tensor]:
+    def _frame(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
         return {}
 
 
@@ -92,10 +92,10 @@ class E4M3Scales(_Grouped):
     def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight_scale"].float() / tensors["weight_global_scale"]
 
-    def _frame(self, ideal: Tensor, largest: float | None) -> dict[str, Tensor]:
-        largest = float(ideal.abs().max()) if largest is None else largest
+    def _frame(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
+        largest = ideal.abs().max() if largest is None else largest
         # 256 of 448 leaves the largest group six codes to search upwards.
-        return {"weight_global_scale": ideal.new_full((1,), 256 / max(largest, 1e-30) if largest else 1.0)}
+        return {"weight_global_scale": torch.where(largest > 0, 256 / largest.clamp(min=1e-30), 1.0).view(1)}
 
     def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
         nearest = (ideal.abs() * frame["weight_global_scale"]).clamp_(max=448).to(self._dtype).view(torch.uint8)
@@ -116,7 +116,7 @@ class Int8Scales(_Grouped):
     def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return tensors["weight_scale"].float() * power_of_two(tensors["weight_exponent"])
 
-    def _frame(self, ideal: Tensor, largest: float | None) -> dict[str, Tensor]:
+    def _frame(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
         exponent = _floor_log2(ideal.abs().amax(-1, keepdim=True) / 127) + 1
         return {"weight_exponent": exponent.clamp_(-126, 120).to(torch.int8)}
 

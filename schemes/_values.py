@@ -1,7 +1,7 @@
 """What a code stands for, before its scale is applied."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar
 
 import torch
@@ -9,6 +9,12 @@ from torch import Tensor
 
 from ._errors import SchemeError
 from ._packing import unpack
+
+
+@cache
+def _on_device(entries: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, because a copy from the host cannot be captured in a graph."""
+    return torch.tensor(entries, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Table:
         return self._levels[0], self._levels[-1]
 
     def _decode(self, packed: Tensor) -> Tensor:
-        table = torch.tensor(self.entries, dtype=torch.float32, device=packed.device) * self.unit
+        table = _on_device(self.entries, packed.device) * self.unit
         if self.bits == 4:  # A byte's two values at once, which halves the look-ups.
             pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], 1).view(torch.int64)[:, 0]
             return pairs.index_select(0, packed.flatten().int()).view(torch.float32).view(len(packed), -1)

@@ -47,8 +47,8 @@ class Run(NamedTuple):
 
 
 def runs(model: str, statistics: Path) -> Iterator[Run]:
-    for scheme in ("rfa_rot", "mxfp4", "nvfp4"):
-        yield Run("calibrated", scheme, scheme, Options(calibrate=True, statistics=statistics))
+    for name in ("rfa_rot", "mxfp4", "nvfp4"):
+        yield Run("calibrated", name, name, Options(calibrate=True, statistics=statistics))
     for scheme in all_schemes():
         yield Run("default", scheme.name, scheme.name)
         # The default is one of the two, so only the other needs a run of its own.

@@ -15,7 +15,7 @@ from .._plan.inventory import Group, Inventory
 from .._plan.tasks import Convert
 from .._source.reader import Reader
 from .._workers.checks import squared_sums
-from .._workers.output import Output
+from .._workers.output import Output, as_bytes
 from .._workers.statistics import StatisticsCache
 from .._workers.supply import Supply
 from .._workers.units import Outcome, Unit
@@ -68,7 +68,10 @@ class FeedbackPass:
         rows = torch.cat([self._reader.rows(matrix, 0, matrix.rows) for matrix, _ in group.members])
         sizes = torch.linalg.vector_norm(rows, dim=1)
         tensors, errors = encode(group.held, rows, guidance._replace(hessian=hessian))
-        norms, tensors = torch.stack([errors, sizes]).cpu(), {suffix: t.cpu() for suffix, t in tensors.items()}
+        norms, tensors = (
+            torch.stack([errors, sizes]).cpu().double().numpy(),
+            {suffix: t.cpu() for suffix, t in tensors.items()},
+        )
         firsts, outcomes = {}, []
         for number, (matrix, _) in enumerate(group.members):
             firsts[matrix.name] = sum(member.matrix.rows for member in group.members[:number])
@@ -78,6 +81,8 @@ class FeedbackPass:
             own = slice(first + unit.start, first + unit.stop)
             sums = squared_sums(norms[:, own], unit.task, self._reader)
             with closing(Output(self._folder / unit.output_file)) as output:
-                output.write_rows(unit.task, unit.start, {s: t[own] if t.ndim == 2 else t for s, t in tensors.items()})
+                output.write_rows(
+                    unit.task, unit.start, {s: as_bytes(t[own] if t.ndim == 2 else t) for s, t in tensors.items()}
+                )
                 outcomes.append(Outcome(unit.number, *sums, False, output.spans()))
         return outcomes

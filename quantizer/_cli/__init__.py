@@ -10,6 +10,7 @@ for _command in (
     checkpoints.dequantize,
     checkpoints.push,
     checkpoints.tune,
+    listing.inspect,
     listing.list_command,
     perplexity.perplexity,
 ):

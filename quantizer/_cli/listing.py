@@ -29,3 +29,23 @@ def list_command() -> None:
     click.echo(table([("SCHEME", "BITS", "SERVED BY", ""), *schemes]) + "\n")
     click.echo(table([("RECIPE", ""), *((recipe.name, recipe.summary) for recipe in all_recipes())]) + "\n")
     click.echo(table([("FAMILY", "", "SHORT NAMES"), *families]))
+
+
+@click.command()
+@click.argument("model")
+@click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
+@click.option("--family", metavar="FILE", help="Apply this description.")
+@click.option(
+    "--draft", is_flag=True, help="Print a description for --family instead, with guesses for the unrecognised."
+)
+def inspect(model: str, revision: str | None, family: str | None, draft: bool) -> None:
+    """Show a model's tensors with their shapes, formats and roles."""
+    with user_errors():
+        from .._jobs import inspect as job
+        from .._plan.inventory import take_inventory
+        from .._source.checkpoint import open_checkpoint
+
+        if draft and family:
+            raise click.UsageError("--draft starts from the built-in rules; drop --family.")
+        inventory = take_inventory(open_checkpoint(model, revision), family)
+        click.echo(job.draft(inventory) if draft else job.describe(inventory))

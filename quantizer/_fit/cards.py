@@ -13,7 +13,7 @@ GIB = 1 << 30
 
 
 class Cards(NamedTuple):
-    count: int
+    number: int
     name: str
     memory: int
     stock_schemes: dict[str, list[str]]  # by layout

@@ -47,9 +47,9 @@ def fit(
     menus, budget = offers(goal)
     if (missing := least_size(menus) - budget) > 0:
         remedy = ""
-        for count in range(goal.cards.count + 1, _MOST_CARDS + 1) if isinstance(goal, OnCards) else ():
+        for count in range(goal.cards.number + 1, _MOST_CARDS + 1) if isinstance(goal, OnCards) else ():
             if isinstance(goal, OnCards) and not Splits(inventory).fault(count, True):
-                menus, budget = offers(OnCards(inventory, options, goal.cards._replace(count=count)))
+                menus, budget = offers(OnCards(inventory, options, goal.cards._replace(number=count)))
                 if least_size(menus) <= budget:
                     remedy = f", and {count} cards would at this context"
                     break
@@ -68,7 +68,7 @@ def fit(
         return Fit(allocation)
     memory = {"weights": int(goal.weights(inventory.groups)), "kv_cache": goal.cache, "overhead": OVERHEAD}
     memory["usable"] = int(goal.cards.memory * goal.usable)
-    return Fit(allocation, memory, tuple(goal.serve_flags()), goal.cards.count, goal.expert_parallel)
+    return Fit(allocation, memory, tuple(goal.serve_flags()), goal.cards.number, goal.expert_parallel)
 
 
 def _describe(items: Sequence[Item], schemes: Sequence[Scheme | None]) -> tuple[str, ...]:

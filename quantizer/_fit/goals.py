@@ -92,11 +92,11 @@ class OnCards:
         if (options.kv_dtype or "auto") not in KV_BYTES or not 0 < self.usable <= 1 or not context:
             raise QuantizeError("--fit needs a --context, a --kv-dtype of auto or fp8, and a --usable-memory up to 1")
         self.workload = Workload(context, options.sequences or 1, KV_BYTES[options.kv_dtype or "auto"])
-        self.cache = cache_bytes(inventory, cards.count, self.workload)
+        self.cache = cache_bytes(inventory, cards.number, self.workload)
         widths = {(g.members[0].matrix.columns, g.source_scheme) for g in inventory.groups if _is_expert_down(g)}
         multiples = ((width, scheme.scales.group or 1 if scheme else 32) for width, scheme in widths)
-        uneven = any(width % (cards.count * max(32, multiple)) for width, multiple in multiples)
-        self.expert_parallel = cards.count > 1 and (options.expert_parallel or uneven)
+        uneven = any(width % (cards.number * max(32, multiple)) for width, multiple in multiples)
+        self.expert_parallel = cards.number > 1 and (options.expert_parallel or uneven)
         self._experts = {
             prefix: len({g.target.expert for g in own}) for prefix, own in inventory.expert_layers().items()
         }
@@ -104,21 +104,21 @@ class OnCards:
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         if group.target.role == "mtp":  # Loaded only for speculative decoding.
             return 0
-        rows, columns = rank_shape(self._inventory, group, self.cards.count, self.expert_parallel)
+        rows, columns = rank_shape(self._inventory, group, self.cards.number, self.expert_parallel)
         own = scheme._bytes(rows, columns) if scheme else rows * columns * 2
         if self.expert_parallel and group.target.expert is not None:
             count = self._experts[group.target.place.prefix]
-            return own * math.ceil(count / self.cards.count) / count
+            return own * math.ceil(count / self.cards.number) / count
         return own
 
     def splits(self, group: Group) -> bool:
         whole = self.expert_parallel and group.target.expert is not None
-        return whole or not split_fault(self._inventory, group, self.cards.count)
+        return whole or not split_fault(self._inventory, group, self.cards.number)
 
     def weights(self, groups: Iterable[Group]) -> float:
         """With everything that is in no group."""
         rest = (
-            _kept_bytes(tensor) / (self.cards.count if role in _CUT_BY_THE_SERVER else 1)
+            _kept_bytes(tensor) / (self.cards.number if role in _CUT_BY_THE_SERVER else 1)
             for tensor, role in _ungrouped(self._inventory)
             if role != "mtp"
         )
@@ -129,17 +129,18 @@ class OnCards:
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:
         def cache_at(context: int) -> int:
-            return cache_bytes(self._inventory, self.cards.count, self.workload._replace(context=context))
+            return cache_bytes(self._inventory, self.cards.number, self.workload._replace(context=context))
 
         steps = range(0, self.workload.context, 1000)
         context = max(bisect.bisect_right(steps, self.cache - missing, key=cache_at) - 1, 0) * 1000
         return (
-            f"even the smallest schemes need {missing / GIB:.1f} GiB more on each of {self.cards.count} x {self.cards.name}; "
+            f"even the smallest schemes need {missing / GIB:.1f} GiB more on each of "
+            f"{self.cards.number} x {self.cards.name}; "
             + (f"a --context of {context} would fit" if context else "no context would fit")
         )
 
     def serve_flags(self) -> list[str]:
-        flags = [f"--tensor-parallel-size {self.cards.count}"] if self.cards.count > 1 else []
+        flags = [f"--tensor-parallel-size {self.cards.number}"] if self.cards.number > 1 else []
         flags += ["--enable-expert-parallel"] if self.expert_parallel else []
         flags += [f"--max-model-len {self.workload.context}", f"--gpu-memory-utilization {self.usable}"]
         return flags + (["--kv-cache-dtype fp8"] if self.workload.kv_bytes == 1 else [])
@@ -157,8 +158,8 @@ def goal_of(inventory: Inventory, options: Options) -> Goal:
             raise QuantizeError("--target-bits must be a positive number")
         return (TargetSize if options.target_bits is None else TargetBits)(inventory, options)
     cards = parse_cards(options.fit)
-    if options.tp not in (None, cards.count):
-        raise QuantizeError(f"--fit {options.fit} means --tp {cards.count}; drop --tp")
-    if fault := Splits(inventory).fault(cards.count, True):
+    if options.tp not in (None, cards.number):
+        raise QuantizeError(f"--fit {options.fit} means --tp {cards.number}; drop --tp")
+    if fault := Splits(inventory).fault(cards.number, True):
         raise QuantizeError(f"{fault}; choose another number of cards")
     return OnCards(inventory, options, cards)

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
 from schemes._kernels.launch import uses_triton
@@ -32,8 +31,6 @@ def run(
     shapes, where = shapes_of(take_inventory(checkpoint, family), tp, expert_parallel), parse_devices(device)[0]
     if not uses_triton(where):
         raise QuantizeError("tuning needs the kind of GPU that will serve the model, and none is in use")
-    if where.type == "cuda":
-        torch.cuda.set_device(where)
     from .._tune.search import tune_shape
 
     count = 0

@@ -12,6 +12,7 @@ from schemes import Scheme
 from .._errors import QuantizeError
 from .._source.checkpoint import Checkpoint
 from .._source.header import FLOATS
+from .._source.mlx import CONVOLUTION, is_mlx
 from .._source.stacks import split
 from .._source.tensors import Logical, Matrix
 from .._wording import natural_key, some
@@ -94,6 +95,13 @@ def take_inventory(checkpoint: Checkpoint, family_file: str | Path | None = None
         _check_siblings(members)
         inventory.groups.append(Group(members))
     unknown = [name for name, target in inventory.targets.items() if target.rule.role == "unknown"]
+    # MLX renames some families' tensors and shifts their norms, and only Qwen3.5's changes can be undone.
+    shifted = family.norm_offset and not any(name.endswith(CONVOLUTION) for name in inventory.targets)
+    if known and not family_file and (unknown or shifted) and is_mlx(checkpoint.tensors):
+        raise QuantizeError(
+            f"this is an MLX conversion of {family.title}, whose names or norms differ from the original's in ways "
+            "that cannot be told from its files; use the original BF16 or FP8 checkpoint"
+        )
     if known is None:
         model_type = checkpoint.config.get("model_type")
         inventory.notes.append(f"the architecture {model_type!r} is unknown, so generic rules apply")

@@ -14,6 +14,7 @@ from .._errors import QuantizeError
 from .._plugin_config import PLUGIN_METHOD, read_plugin_config
 from .encodings import Affine, Encoding, OtherFloat8, Packed, ScaledFloat8
 from .header import DTYPE_NAMES, DTYPES, FLOATS, Stored
+from .mlx import undo_conversion
 from .tensors import Logical
 
 _FLOAT8 = ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2")
@@ -63,7 +64,8 @@ def resolve(stored: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str
         if quantized := _take_quantized(module, f"{module}.weight", parts, config, ours.get(module)):
             found.append(quantized)
         found += map(_plain_tensor, parts.values())
-    return {tensor.name: tensor for tensor in found}
+    undo_conversion(tensors := {tensor.name: tensor for tensor in found})
+    return tensors
 
 
 def _plain_tensor(tensor: Stored) -> Logical:

@@ -40,13 +40,18 @@ class Reader:
 
     def __init__(self, paths: Mapping[str, Path], device: torch.device = CPU) -> None:
         self.paths, self.device = paths, device
-        self.arena = Arena(pinned=device.type == "cuda")
+        self.arena, self._in_flight = Arena(pinned=device.type == "cuda"), False
 
     def release(self) -> None:
-        """Waits for the device, then lets the next read reuse the host buffer."""
+        """Lets the next read reuse the host buffer, once the device has copied from it."""
+        if self._in_flight:
+            self.wait()
+        self.arena.reset()
+
+    def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
-        self.arena.reset()
+        self._in_flight = False
 
     def host(self, stored: Stored) -> Tensor:
         """The stored tensor, valid until the buffer is released."""
@@ -67,9 +72,9 @@ class Reader:
         """Contiguous float32 rows on the device, which the caller may overwrite."""
         self.release()
         parts, early = matrix.stored_rows(start, stop)
+        self._in_flight = True
         tensors = {suffix: self.host(part).to(self.device, non_blocking=True) for suffix, part in parts.items()}
-        decoded = matrix.encoding.decode(tensors)
-        return (decoded.T if matrix.transposed else decoded)[early : early + stop - start].contiguous()
+        return matrix.decode(tensors, early, stop - start)
 
     def fill(self, out: Tensor, matrix: Matrix) -> Tensor:
         for start, stop in row_runs(matrix, _ROWS_OF_WEIGHTS):
@@ -84,13 +89,13 @@ class Reader:
             return raw.to(self.device, dtype if raw.is_floating_point() else raw.dtype, copy=True)
         out = torch.empty(tensor.shape, dtype=dtype, device=self.device)
         for matrix in matrices_of(tensor):
-            self.fill(out if matrix.index is None else out[matrix.index], matrix)
+            self.fill(out.view(-1, matrix.rows, matrix.columns)[matrix.index or 0], matrix)
         return out
 
 
 def matrices_of(tensor: Logical) -> list[Matrix]:
-    """A 2-D tensor as one matrix, a 3-D one as a matrix per entry."""
-    *stack, rows, columns = tensor.shape
+    """A tensor of one or two axes as one matrix, a 3-D one as a matrix per entry."""
+    *stack, rows, columns = tensor.shape if len(tensor.shape) > 1 else (1, *tensor.shape)
     return [Matrix(tensor.name, rows, columns, tensor, index) for index in (range(stack[0]) if stack else [None])]
 
 

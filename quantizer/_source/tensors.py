@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .encodings import Encoding
+from torch import Tensor
+
+from .encodings import Encoding, Tensors
 from .header import Stored
 
 
@@ -74,3 +76,8 @@ class Matrix:
             suffix: part.rows((start - early) // span, -(-stop // span)) if (span := spans[suffix]) else part
             for suffix, part in parts.items()
         }, early
+
+    def decode(self, parts: Tensors, early: int, rows: int) -> Tensor:
+        """From what `stored_rows` names to contiguous float32 rows."""
+        decoded = self.encoding.decode(parts)
+        return (decoded.T if self.transposed else decoded)[early : early + rows].contiguous()

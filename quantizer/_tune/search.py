@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from schemes._kernels.launch import INTERPRETED, processors, vendor
 from schemes._kernels.ops import new_arrivals
 from schemes._kernels.packed import Packed
 
+from .._workers.resources import cpu_count
 from .shapes import Shape
 from .timing import CACHE_BYTES, matrices_in, microseconds, random_packed
 
@@ -24,6 +26,11 @@ _MOST_COPIES = 24
 
 # Runs a config on one of several inputs.
 Trial = Callable[[Config, int], Tensor]
+
+
+def _use(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def _climb(problem: Problem, trial: Trial, inputs: int, device: torch.device) -> Config:
@@ -44,7 +51,12 @@ def _climb(problem: Problem, trial: Trial, inputs: int, device: torch.device) ->
 
     best = min(first, key=cost)
     for _ in range(_ROUNDS):
-        rival = min(neighbours(problem, best), key=cost, default=best)
+        rivals = [config for config in neighbours(problem, best) if config not in times]
+        # Compiling takes far longer than timing, and can be done side by side. Errors come up again in `cost`.
+        with ThreadPoolExecutor(1 if INTERPRETED else cpu_count(), initializer=_use, initargs=(device,)) as compilers:
+            for config in rivals:
+                compilers.submit(trial, config, 0)
+        rival = min(rivals, key=cost, default=best)
         if not cost(rival) < _WORTH_MOVING * cost(best):
             break
         best = rival
@@ -52,6 +64,7 @@ def _climb(problem: Problem, trial: Trial, inputs: int, device: torch.device) ->
 
 
 def tune_shape(shape: Shape, device: torch.device, most_rows: int) -> Iterator[tuple[Problem, Config]]:
+    _use(device)
     dtype = torch.float16 if INTERPRETED else torch.bfloat16
     if shape.experts:
         bank = random_packed(shape.scheme, shape.local, shape.outputs, shape.inputs, device)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +20,9 @@ def has_non_finite(tensor: Tensor) -> bool:
     return not bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
 
 
-def squared_sums(norms: Tensor, task: Convert, reader: Reader) -> tuple[float, float]:
+def squared_sums(norms: np.ndarray, task: Convert, reader: Reader) -> tuple[float, float]:
     """From the norms of each row's error and weights, which any NaN or Inf has reached."""
-    error, weights = norms.double().square_().sum(1).tolist()
+    error, weights = np.square(norms).sum(1).tolist()
     if not math.isfinite(error + weights):
         raise bad_weights(reader, task.matrix, task.scheme.name if task.scheme else "any scheme")
     return error, weights

@@ -1,5 +1,6 @@
 """The threads of one device."""
 
+import itertools
 import os
 import threading
 from collections.abc import Mapping
@@ -9,16 +10,20 @@ from typing import Protocol
 
 import torch
 
+from .._source.reader import Reader
+from .graphs import Lane
 from .resources import Share
 from .statistics import StatisticsCache
 from .units import UNIT_WEIGHTS, Outcome, Unit
 from .worker import Worker
 
+_GPU_LANES = 3  # One copies in, one computes, one copies out.
+
 
 class Pool(Protocol):
     capacity: int  # batches in flight
     batch_weights: int
-    lanes: int  # output shards in progress
+    open_shards: int  # written by turns
 
     def submit(self, batch: list[Unit]) -> Future[list[Outcome]]: ...
 
@@ -30,9 +35,13 @@ class Crew:
 
     def __init__(self, sources: Mapping[str, Path], folder: Path, share: Share) -> None:
         self.capacity = 3 * share.threads
-        self.lanes = 1 if share.device == "cpu" else 4
+        self.open_shards = 1 + share.threads // 2
         self._sources, self._folder, self._share = sources, folder, share
         self._cache, self._local = StatisticsCache(), threading.local()
+        self._device = torch.device(share.device)
+        self._gpu_lanes = itertools.cycle(
+            [Lane(self._device) if self._device.type == "cuda" else None for _ in range(_GPU_LANES)]
+        )
         _keep_freed_memory()
         self._torch_threads = torch.get_num_threads()
         # One torch thread each, so that sums add up in one order whatever the machine.
@@ -47,8 +56,8 @@ class Crew:
 
     def _work(self, batch: list[Unit]) -> list[Outcome]:
         if not hasattr(self._local, "worker"):
-            device = torch.device(self._share.device)
-            self._local.worker = Worker(self._sources, self._folder, device, self._share.piece, self._cache)
+            reader = Reader(self._sources, self._device)
+            self._local.worker = Worker(reader, self._folder, self._share.piece, self._cache, next(self._gpu_lanes))
         return [self._local.worker.run(unit) for unit in batch]
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ def drive(units: Sequence[Unit], pool: Pool, supply: Supply, record: Callable[[l
     if supply.remote:
         queue = list(batches_in_source_order(units, pool.batch_weights))
     else:
-        queue = list(batches(units, pool.batch_weights, pool.lanes))
+        queue = list(batches(units, pool.batch_weights, pool.open_shards))
     supply.expect(queue)
     running: dict[Future[Any], list[Unit]] = {}
     finished: SimpleQueue[Future[Any]] = SimpleQueue()

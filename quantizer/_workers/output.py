@@ -5,11 +5,15 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._plan.tasks import Convert, Slot
-from .._source.header import DTYPES
+
+
+def as_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.flatten().contiguous().view(torch.uint8).numpy()
 
 
 class Output:
@@ -19,8 +23,8 @@ class Output:
         self._path, self._descriptor = path, os.open(path, os.O_WRONLY)
         self._spans: dict[Slot, tuple[int, int, int]] = {}
 
-    def write(self, slot: Slot, position: int, tensor: Tensor) -> None:
-        offset, data = slot.offset + position, tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+    def write(self, slot: Slot, position: int, content: np.ndarray) -> None:
+        offset, data = slot.offset + position, content.data
         start, length, checksum = self._spans.get(slot, (offset, 0, 0))
         self._spans[slot] = (start, length + len(data), zlib.crc32(data, checksum))
         try:
@@ -30,14 +34,14 @@ class Output:
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self._path)) from error
 
-    def write_rows(self, task: Convert, start: int, tensors: Mapping[str, Tensor]) -> None:
+    def write_rows(self, task: Convert, start: int, tensors: Mapping[str, np.ndarray]) -> None:
         """A scheme's tensors for the rows from `start`. What serves the whole matrix goes with its first rows."""
         assert task.scheme is not None
         for suffix, spec in task.scheme._tensors(task.matrix.rows, task.matrix.columns).items():
             slot = task.slots[suffix]
             if spec.row_span or start == 0:
                 position = start // (spec.row_span or 1) * (slot.nbytes // slot.shape[0])
-                self.write(slot, position, tensors[suffix].to(DTYPES[slot.dtype]))
+                self.write(slot, position, tensors[suffix])
 
     def spans(self) -> list[tuple[int, int, int]]:
         return sorted(self._spans.values())

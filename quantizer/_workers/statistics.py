@@ -52,7 +52,7 @@ class StatisticsCache:
         if result is mine:
             try:
                 value = statistic.compute(reader, self)
-                reader.release()  # Other threads use other streams.
+                reader.wait()  # Other threads use other streams.
                 mine.set_result(value)
             except BaseException as error:
                 with self._lock:
@@ -87,7 +87,7 @@ class Peak(Statistic):
 
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
         peaks = [peak for matrix in self.matrices for peak in _reduced(reader, matrix, lambda x: x.abs_().max())]
-        return torch.stack(peaks).max().cpu()
+        return torch.stack(peaks).max()
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,5 +151,4 @@ class Guide(NamedTuple):
         return _files((), *self)
 
     def resolve(self, reader: Reader, cache: StatisticsCache) -> Guidance:
-        importance, balance, peak = (cache.get(statistic, reader) if statistic else None for statistic in self)
-        return Guidance(importance, balance, None if peak is None else float(peak))
+        return Guidance(*(cache.get(statistic, reader) if statistic else None for statistic in self))

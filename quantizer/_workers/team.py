@@ -41,7 +41,7 @@ class Team:
     batch_weights = 32 * UNIT_WEIGHTS
 
     def __init__(self, crews: Sequence[RemoteCrew], owned_shards: bool) -> None:
-        self.capacity = self.lanes = 2 * len(crews)
+        self.capacity = self.open_shards = 2 * len(crews)
         self._crews, self._owned_shards = list(crews), owned_shards
         self._owners: dict[str, RemoteCrew] = {}
         self._busy: Counter[RemoteCrew] = Counter()

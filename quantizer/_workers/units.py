@@ -68,8 +68,8 @@ def cut_units(tasks: Iterable[Task], guides: Mapping[str, Guide]) -> list[Unit]:
     return units
 
 
-def batches(units: Iterable[Unit], weights: int, lanes: int) -> Iterator[list[Unit]]:
-    """Batches for one output shard each, taking turns among `lanes` shards.
+def batches(units: Iterable[Unit], weights: int, open_shards: int) -> Iterator[list[Unit]]:
+    """Batches for one output shard each, taking turns among `open_shards` shards.
 
     A file system serialises the writes to one file, and on a cluster each shard has one owner.
     """
@@ -77,7 +77,7 @@ def batches(units: Iterable[Unit], weights: int, lanes: int) -> Iterator[list[Un
     for unit in units:
         by_shard[unit.output_file].append(unit)
     waiting = (_batches_of(own, weights) for own in by_shard.values())
-    active = list(itertools.islice(waiting, lanes))
+    active = list(itertools.islice(waiting, open_shards))
     while active:
         lane = active.pop(0)
         if batch := next(lane, None):

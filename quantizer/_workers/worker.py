@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,23 +16,23 @@ from .._plan.tasks import Convert, Copy
 from .._source.header import DTYPES
 from .._source.reader import Reader, row_runs
 from .checks import has_non_finite, squared_sums
-from .output import Output
+from .graphs import Lane
+from .output import Output, as_bytes
 from .statistics import StatisticsCache
 from .units import Outcome, Unit
 
 SMALLEST_PIECE = 1 << 14
+_NORMS = "norms"
 
 
 class Worker:
     """For one thread."""
 
-    def __init__(
-        self, sources: Mapping[str, Path], folder: Path, device: torch.device, piece: int, cache: StatisticsCache
-    ) -> None:
-        self._reader, self._folder, self._piece, self._cache = Reader(sources, device), folder, piece, cache
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            torch.cuda.set_stream(torch.cuda.Stream(device))
+    def __init__(self, reader: Reader, folder: Path, piece: int, cache: StatisticsCache, lane: Lane | None) -> None:
+        self._reader, self._folder, self._piece, self._cache, self._lane = reader, folder, piece, cache, lane
+        if lane:
+            torch.cuda.set_device(lane.device)
+            torch.cuda.set_stream(lane.stream)
 
     def run(self, unit: Unit) -> Outcome:
         while True:
@@ -46,8 +47,6 @@ class Worker:
                         "or pass --device cpu"
                     ) from shortage
             self._piece //= 2
-            if self._reader.device.type == "cuda":
-                torch.cuda.empty_cache()
 
     def _convert(self, unit: Unit, output: Output) -> tuple[float, float, bool]:
         task = unit.task
@@ -59,7 +58,7 @@ class Worker:
             spoilt = [self._decode(task, *run, output) for run in self._pieces(task, unit)]
             return 0.0, 0.0, any(spoilt)
         guidance = unit.guide.resolve(self._reader, self._cache) if unit.guide else Guidance()
-        norms = torch.cat([self._encode(task, *run, guidance, output) for run in self._pieces(task, unit)], 1)
+        norms = np.hstack([self._encode(task, *run, guidance, output) for run in self._pieces(task, unit)])
         return *squared_sums(norms, task, self._reader), False
 
     def _pieces(self, task: Convert, unit: Unit) -> list[tuple[int, int]]:
@@ -77,7 +76,7 @@ class Worker:
             self._reader.release()
             raw = self._reader.host(whole.rows(start, min(start + step, unit.stop)))
             non_finite |= task.slot.name.endswith(".weight") and has_non_finite(raw.view(DTYPES[task.slot.dtype]))
-            output.write(task.slot, start, raw)
+            output.write(task.slot, start, as_bytes(raw))
         return non_finite
 
     def _move(self, task: Convert, unit: Unit, output: Output) -> bool:
@@ -89,7 +88,8 @@ class Worker:
             )
         parts, _ = task.matrix.stored_rows(unit.start, unit.stop)
         tensors = task.matrix.encoding.as_scheme({suffix: self._reader.host(part) for suffix, part in parts.items()})
-        output.write_rows(task, unit.start, tensors)
+        stored = {suffix: as_bytes(tensor.to(DTYPES[task.slots[suffix].dtype])) for suffix, tensor in tensors.items()}
+        output.write_rows(task, unit.start, stored)
         return any(map(has_non_finite, tensors.values()))
 
     def _decode(self, task: Convert, start: int, stop: int, output: Output) -> bool:
@@ -98,23 +98,28 @@ class Worker:
         cast = (rows.T if task.transpose else rows).to(DTYPES[slot.dtype]).cpu()
         if (non_finite := has_non_finite(cast)) and not has_non_finite(rows):
             raise BadWeights(f"{task.matrix.name} overflows {slot.dtype}; pass --dtype float32")
-        output.write(slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, cast)
+        output.write(slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, as_bytes(cast))
         return non_finite
 
-    def _encode(self, task: Convert, start: int, stop: int, guidance: Guidance, output: Output) -> Tensor:
+    def _encode(self, task: Convert, start: int, stop: int, guidance: Guidance, output: Output) -> np.ndarray:
         """Returns the norms of each row's error and weights."""
-        assert task.scheme is not None
-        rows = self._reader.rows(task.matrix, start, stop)
-        sizes = torch.linalg.vector_norm(rows, dim=1)
-        tensors, errors = encode(task.scheme, rows, guidance)
-        tensors = {suffix: self._to_host(tensor) for suffix, tensor in tensors.items()}
-        norms = self._to_host(torch.stack([errors, sizes]))
+        matrix, scheme = task.matrix, task.scheme
+        assert scheme is not None
         self._reader.release()
-        output.write_rows(task, start, tensors)
-        return norms.clone()
+        parts, early = matrix.stored_rows(start, stop)
+        inputs = {suffix: self._reader.host(part) for suffix, part in parts.items()}
+        inputs |= {name: value for name, value in guidance._asdict().items() if value is not None}
 
-    def _to_host(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_cuda:
-            return tensor
-        host = self._reader.arena.take(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
-        return host.copy_(tensor, non_blocking=True)
+        def work(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            rows = matrix.decode({suffix: tensors[suffix] for suffix in parts}, early, stop - start)
+            sizes = torch.linalg.vector_norm(rows, dim=1)
+            encoded, errors = encode(scheme, rows, Guidance(*map(tensors.get, Guidance._fields)))
+            return {**encoded, _NORMS: torch.stack([errors, sizes])}
+
+        if self._lane:
+            key = matrix.encoding, matrix.transposed, early, stop - start, scheme
+            results = self._lane.run(key, work, inputs, self._reader.arena)
+        else:
+            results = {name: as_bytes(tensor) for name, tensor in work(inputs).items()}
+        output.write_rows(task, start, results)
+        return results[_NORMS].view(np.float32).reshape(2, -1).astype(np.float64)

@@ -85,13 +85,20 @@ def rule_of_thumb(problem: Problem, maker: str, units: int, dtype: torch.dtype) 
         config = Config(max(rows, 16), 64 if maker != "nvidia" else 32, 128 if maker != "nvidia" else 64, 1, 4, 2)
     elif rows <= 16:
         wide = problem.inputs % 256 == 0 and problem.format.bits <= 4
-        config = Config(rows, 64 if _tiles(problem, rows, 64) >= units else 32, 256 if wide else 128, 1, 2, 3)
+        config = Config(
+            rows,
+            64 if _tiles(problem, rows, 64) >= (8 * units if problem.experts else units // 3) else 32,
+            256 if wide else 128,
+            1,
+            2,
+            3,
+        )
     else:
-        config = Config(rows, 128 if _tiles(problem, rows, 128) >= units // 2 else 64, 128, 1, 4, 3)
+        config = Config(rows, 128 if _tiles(problem, rows, 128) >= units * 2 // 3 else 64, 128, 1, 4, 3)
     tiles, split = _tiles(problem, config.rows, config.outputs), 1
-    while (
-        not problem.experts and tiles * split < 3 * units and problem.inputs >= 4 * split * config.inputs and split < 8
-    ):
+    # Enough programs to fill the card; the taller a tile, the more its partial sums cost.
+    wanted = units * (3 if config.rows <= 16 else 1.5)
+    while not problem.experts and tiles * split < wanted and problem.inputs >= 2 * split * config.inputs and split < 8:
         split *= 2
     return config._replace(split=split if tiles <= MOST_SPLIT_TILES else 1)
 

@@ -44,7 +44,8 @@ def input_kernel(
     if Slots is not None:
         expert = tl.load(Experts + row)
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)
-        inside &= slot >= 0
+        if slot < 0:
+            return
     if KIND is None:
         x = tl.load(X + row * K + column, mask=inside, other=0.0).to(tl.float32)
     else:

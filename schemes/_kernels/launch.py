@@ -23,5 +23,11 @@ def vendor(device: torch.device) -> str:
 
 
 @cache
+def has_warp_groups(device: torch.device) -> bool:
+    """On Hopper, Triton multiplies with an instruction that four warps share."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@cache
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -11,8 +11,8 @@ from torch import Tensor
 from .activation import Activation
 from .configs import MOST_SPLIT_TILES, Config, Problem, config_for, row_class
 from .inputs import input_kernel
-from .launch import INTERPRETED, vendor
-from .packed import Packed, format_of
+from .launch import INTERPRETED, has_warp_groups, vendor
+from .packed import PANEL_COLUMNS, Packed, format_of, in_panels
 from .product import product_kernel
 from .routing import combine_kernel, route_kernel
 from .tiles import dequantize_kernel
@@ -24,7 +24,9 @@ class Tiles(NamedTuple):
 
 
 def _constants(packed: Packed) -> tuple[Any, ...]:
-    return packed.columns, packed.codes.shape[2], packed.scales.shape[2], *format_of(packed.scheme)
+    format, (_, rows, words) = format_of(packed.scheme), packed.codes.shape
+    panels = packed.columns // PANEL_COLUMNS if in_panels(format.bits, rows, packed.columns) else 0
+    return packed.columns, panels, words, packed.scales.shape[2], *format
 
 
 def _instruction_run(packed: Packed, config: Config, x: Tensor) -> int:
@@ -32,7 +34,7 @@ def _instruction_run(packed: Packed, config: Config, x: Tensor) -> int:
     bits = format_of(packed.scheme).bits
     if vendor(x.device) != "nvidia" or x.dtype == torch.float32 or bits == 16 or config.inputs % 128:
         return 0
-    if config.warps % 4 == 0 and config.outputs >= 64 and torch.cuda.get_device_capability(x.device)[0] == 9:
+    if config.warps % 4 == 0 and config.outputs >= 64 and has_warp_groups(x.device):
         return 2
     narrowest_plane = {2: 2, 3: 1, 4: 4, 5: 1, 6: 2, 8: 8}[bits]
     return max(4, 8 // min(narrowest_plane, packed.scales.itemsize))

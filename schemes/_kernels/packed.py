@@ -16,6 +16,8 @@ from .._values import Table
 from .launch import uses_triton
 
 PLAIN = "plain"
+# Rows and columns of a panel, whose codes, and whose scales, lie together in memory.
+PANEL_ROWS, PANEL_COLUMNS = 32, 256
 
 
 class Format(NamedTuple):
@@ -87,6 +89,16 @@ def _planes(packed: Tensor, bits: int) -> Tensor:
     )
 
 
+def in_panels(bits: int, rows: int, columns: int) -> bool:
+    """A product then reads long runs of memory, where rows would give it a few bytes of each."""
+    return bits == 4 and rows % PANEL_ROWS == columns % PANEL_COLUMNS == 0
+
+
+def _panels(tensor: Tensor, columns: int) -> Tensor:
+    cut = tensor.reshape(-1, PANEL_ROWS, columns // PANEL_COLUMNS, tensor.shape[2] * PANEL_COLUMNS // columns)
+    return cut.transpose(1, 2).reshape(tensor.shape)
+
+
 def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int) -> Packed:
     """From a scheme's tensors `by_rows`, each with a leading axis of matrices. No scheme means plain floats."""
     codes = tensors[scheme._codes_name if scheme else "weight"]
@@ -104,6 +116,7 @@ def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int) 
     if isinstance(scheme.values, Table):
         factors *= scheme.values.unit
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
-    return Packed(
-        _planes(codes, scheme.values.bits), scales.contiguous(), factors, balance, scheme_key(scheme), columns
-    )
+    codes = _planes(codes, scheme.values.bits)
+    if uses_triton(codes.device) and in_panels(scheme.values.bits, codes.shape[1], columns):
+        codes, scales = _panels(codes, columns), _panels(scales, columns)
+    return Packed(codes.contiguous(), scales.contiguous(), factors, balance, scheme_key(scheme), columns)

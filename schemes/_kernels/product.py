@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .tiles import row_factors, weight_tile
+from .tiles import row_factors, row_starts, weight_tile
 
 
 @triton.jit
@@ -44,13 +44,36 @@ def _gather_splits(
 
 @triton.jit(do_not_specialize=["rows"])
 def product_kernel(
-    X: tl.tensor, Codes: tl.tensor, Scales: tl.tensor, Factors: tl.tensor, Bias: tl.tensor,
-    Out: tl.tensor, Partials: tl.tensor, Arrivals: tl.tensor, TileExperts: tl.tensor, TilePairs: tl.tensor,
-    Slots: tl.tensor, rows: tl.tensor, N: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
-    K: tl.constexpr, WORDS: tl.constexpr, GROUPS: tl.constexpr, VALUES: tl.constexpr, BITS: tl.constexpr,
-    SCALES: tl.constexpr, GROUP: tl.constexpr, TABLE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    SPLIT: tl.constexpr, RUN: tl.constexpr, VENDOR: tl.constexpr,
-) -> None:  # fmt: skip
+    X: tl.tensor,
+    Codes: tl.tensor,
+    Scales: tl.tensor,
+    Factors: tl.tensor,
+    Bias: tl.tensor,
+    Out: tl.tensor,
+    Partials: tl.tensor,
+    Arrivals: tl.tensor,
+    TileExperts: tl.tensor,
+    TilePairs: tl.tensor,
+    Slots: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    K: tl.constexpr,
+    PANELS: tl.constexpr,
+    WORDS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    VALUES: tl.constexpr,
+    BITS: tl.constexpr,
+    SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+    TABLE: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    SPLIT: tl.constexpr,
+    RUN: tl.constexpr,
+    VENDOR: tl.constexpr,
+) -> None:
     """Out = X times the transposed weights. With `Slots`, each tile of rows has its own expert's weights."""
     blocks: tl.constexpr = (N + BN - 1) // BN
     tile = tl.program_id(0) // blocks
@@ -67,7 +90,7 @@ def product_kernel(
         weight_row += slot.to(tl.int64) * N
     used = (out_row >= 0) & (out_row < rows)
     x_rows = X + (out_row // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
-    code_rows, scale_rows = Codes + weight_row * WORDS, Scales + weight_row * GROUPS
+    code_rows, scale_rows = row_starts(Codes, weight_row, WORDS, PANELS), row_starts(Scales, weight_row, GROUPS, PANELS)
 
     steps: tl.constexpr = (K + BK - 1) // BK
     share: tl.constexpr = (steps + SPLIT - 1) // SPLIT
@@ -75,14 +98,15 @@ def product_kernel(
     for step in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)):
         column = step * BK + tl.arange(0, BK)[None, :]
         x = tl.load(x_rows + column, mask=used[:, None] if K % BK == 0 else used[:, None] & (column < K), other=0.0)
-        w = weight_tile(code_rows, scale_rows, TABLE, step, VALUES, BITS, SCALES, GROUP, K, BK, dtype, VENDOR)
+        w = weight_tile(code_rows, scale_rows, TABLE, step, VALUES, BITS, SCALES, GROUP, K, PANELS, BK, dtype, VENDOR)
         # Weights first: the instruction wants that operand's registers interleaved, which decoding does for free.
         sums = tl.dot(_deal(w, RUN), tl.trans(_deal(x, RUN)), sums, input_precision="ieee")
     sums = tl.trans(sums)
 
     if SPLIT > 1:
         sums, last = _gather_splits(sums, Partials, Arrivals, tl.program_id(0), used, SPLIT)
-        used &= last
+        if last == 0:
+            return
     sums *= row_factors(Factors + weight_row, VALUES, BITS, dtype, VENDOR)[None, :]
     if Bias is not None:
         sums += tl.load(Bias + weight_row).to(tl.float32)[None, :]

@@ -4,16 +4,37 @@ import triton
 import triton.language as tl
 
 from .lookup import BFLOAT16_SHRINK, in_order, nibbles, nibbles_on_nvidia, small_table
+from .packed import PANEL_ROWS
+
+_PANEL_ROWS = tl.constexpr(PANEL_ROWS)
 
 
 @triton.jit
-def _load(rows: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
-    """COUNT entries from `first` on of rows that hold LENGTH, and zeros beyond."""
-    columns = first + tl.arange(0, COUNT)[None, :]
-    if LENGTH % COUNT == 0:
-        tile = tl.load(rows[:, None] + columns)
+def row_starts(Base: tl.tensor, row: tl.tensor, LENGTH: tl.constexpr, PANELS: tl.constexpr) -> tl.tensor:
+    """PANELS is how many lie side by side, or 0 if whole rows follow each other."""
+    if PANELS == 0:
+        offset = row * LENGTH
     else:
-        tile = tl.load(rows[:, None] + columns, mask=columns < LENGTH, other=0)
+        offset = row // _PANEL_ROWS * (_PANEL_ROWS * LENGTH) + row % _PANEL_ROWS * (LENGTH // PANELS)
+    return Base + offset
+
+
+@triton.jit
+def _load(
+    rows: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, LENGTH: tl.constexpr, PANELS: tl.constexpr
+) -> tl.tensor:
+    """COUNT entries from `first` on of rows that hold LENGTH, and zeros beyond."""
+    within = tl.arange(0, COUNT)[None, :]
+    if PANELS == 0:
+        offsets = first + within
+    else:
+        span: tl.constexpr = LENGTH // PANELS
+        start = tl.multiple_of(first // span * (span * _PANEL_ROWS) + first % span, min(COUNT, span))
+        offsets = start + (within if span >= COUNT else within // span * (span * _PANEL_ROWS) + within % span)
+    if LENGTH % COUNT == 0:
+        tile = tl.load(rows[:, None] + offsets)
+    else:
+        tile = tl.load(rows[:, None] + offsets, mask=first + within < LENGTH, other=0)
     return tile
 
 
@@ -24,10 +45,12 @@ def _repeat(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _octets(rows: tl.tensor, step: tl.tensor, BITS: tl.constexpr, K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+def _octets(
+    rows: tl.tensor, step: tl.tensor, BITS: tl.constexpr, K: tl.constexpr, PANELS: tl.constexpr, BK: tl.constexpr
+) -> tl.tensor:
     """One integer for each eight codes of a plane."""
     kind: tl.constexpr = tl.int64 if BITS == 8 else tl.int32 if BITS == 4 else tl.int16 if BITS == 2 else tl.int8
-    octets = _load(rows.to(tl.pointer_type(kind)), step * (BK // 8), BK // 8, (K + 7) // 8)
+    octets = _load(rows.to(tl.pointer_type(kind)), step * (BK // 8), BK // 8, (K + 7) // 8, PANELS)
     return octets if BITS == 8 else octets.to(tl.int32)
 
 
@@ -39,9 +62,14 @@ def _float8(top_byte: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _value(
-    low: tl.tensor, high: tl.tensor, TABLE: tl.constexpr, AT: tl.constexpr, VALUES: tl.constexpr, BITS: tl.constexpr,
+    low: tl.tensor,
+    high: tl.tensor,
+    TABLE: tl.constexpr,
+    AT: tl.constexpr,
+    VALUES: tl.constexpr,
+    BITS: tl.constexpr,
     LOW: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """What the code at position AT of each octet stands for."""
     code = (low >> AT * LOW).to(tl.int32) & (2**LOW - 1)
     if LOW < BITS:
@@ -58,9 +86,15 @@ def _value(
 
 @triton.jit
 def _scales(
-    rows: tl.tensor, step: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, BK: tl.constexpr
+    rows: tl.tensor,
+    step: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    PANELS: tl.constexpr,
+    BK: tl.constexpr,
 ) -> tl.tensor:
-    stored = _load(rows, step * BK // GROUP, (BK + GROUP - 1) // GROUP, (K + GROUP - 1) // GROUP)
+    stored = _load(rows, step * BK // GROUP, (BK + GROUP - 1) // GROUP, (K + GROUP - 1) // GROUP, PANELS)
     if KIND == "e8m0":
         scales = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif KIND == "e4m3":
@@ -72,24 +106,36 @@ def _scales(
 
 @triton.jit
 def weight_tile(
-    code_rows: tl.tensor, scale_rows: tl.tensor, TABLE: tl.constexpr, step: tl.tensor, VALUES: tl.constexpr,
-    BITS: tl.constexpr, SCALES: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
-    DTYPE: tl.constexpr, VENDOR: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    code_rows: tl.tensor,
+    scale_rows: tl.tensor,
+    TABLE: tl.constexpr,
+    step: tl.tensor,
+    VALUES: tl.constexpr,
+    BITS: tl.constexpr,
+    SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    PANELS: tl.constexpr,
+    BK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    VENDOR: tl.constexpr,
+) -> tl.tensor:
     """Columns `step * BK` onwards, as DTYPE, still to be multiplied by `row_factors`."""
     if VALUES == "plain":
-        tile = _load(code_rows, step * BK, BK, K)
+        tile = _load(code_rows, step * BK, BK, K, PANELS)
     else:
         LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
-        low = _octets(code_rows, step, LOW, K, BK)
-        scale = 1.0 if SCALES == "none" else _scales(scale_rows, step, SCALES, GROUP, K, BK)
+        low = _octets(code_rows, step, LOW, K, PANELS, BK)
+        scale = 1.0 if SCALES == "none" else _scales(scale_rows, step, SCALES, GROUP, K, PANELS, BK)
         if VALUES == "table" and BITS == 4:
             if VENDOR == "nvidia" and tl.float32 != DTYPE:
                 tile = nibbles_on_nvidia(low, scale * 2.0**111 if tl.bfloat16 == DTYPE else scale, TABLE, DTYPE)
             else:
                 tile = nibbles(low, scale, TABLE, VENDOR)
         else:
-            high = low if LOW == BITS else _octets(code_rows + (K * LOW + 63) // 64 * 2, step, BITS - LOW, K, BK)
+            high = (
+                low if LOW == BITS else _octets(code_rows + (K * LOW + 63) // 64 * 2, step, BITS - LOW, K, PANELS, BK)
+            )
             tile = in_order(
                 _value(low, high, TABLE, 0, VALUES, BITS, LOW) * scale,
                 _value(low, high, TABLE, 1, VALUES, BITS, LOW) * scale,
@@ -115,16 +161,30 @@ def row_factors(
 
 @triton.jit
 def dequantize_kernel(
-    Codes: tl.tensor, Scales: tl.tensor, Factors: tl.tensor, Out: tl.tensor, rows: tl.tensor,
-    K: tl.constexpr, WORDS: tl.constexpr, GROUPS: tl.constexpr, VALUES: tl.constexpr, BITS: tl.constexpr,
-    SCALES: tl.constexpr, GROUP: tl.constexpr, TABLE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, VENDOR: tl.constexpr,
-) -> None:  # fmt: skip
+    Codes: tl.tensor,
+    Scales: tl.tensor,
+    Factors: tl.tensor,
+    Out: tl.tensor,
+    rows: tl.tensor,
+    K: tl.constexpr,
+    PANELS: tl.constexpr,
+    WORDS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    VALUES: tl.constexpr,
+    BITS: tl.constexpr,
+    SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+    TABLE: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    VENDOR: tl.constexpr,
+) -> None:
     steps: tl.constexpr = (K + BK - 1) // BK
     dtype: tl.constexpr = Out.dtype.element_ty
     step = tl.program_id(0) % steps
     row = tl.minimum(tl.program_id(0) // steps * BN + tl.arange(0, BN), rows - 1).to(tl.int64)
-    code_rows, scale_rows = Codes + row * WORDS, Scales + row * GROUPS
-    tile = weight_tile(code_rows, scale_rows, TABLE, step, VALUES, BITS, SCALES, GROUP, K, BK, dtype, VENDOR)
+    code_rows, scale_rows = row_starts(Codes, row, WORDS, PANELS), row_starts(Scales, row, GROUPS, PANELS)
+    tile = weight_tile(code_rows, scale_rows, TABLE, step, VALUES, BITS, SCALES, GROUP, K, PANELS, BK, dtype, VENDOR)
     tile = tile.to(tl.float32) * row_factors(Factors + row, VALUES, BITS, dtype, VENDOR)[:, None]
     column = step * BK + tl.arange(0, BK)[None, :]
     tl.store(Out + row[:, None] * K + column, tile.to(dtype), mask=column < K)

@@ -20,7 +20,7 @@ class Guidance(NamedTuple):
 
     importance: Tensor | None = None  # float32 [K]: the mean square of each input
     balance: Tensor | None = None  # float16 [K]: column factors, for rotated schemes
-    peak: float | None = None  # the largest magnitude in the matrix and its fused siblings
+    peak: Tensor | None = None  # the largest magnitude in the matrix and its fused siblings
     hessian: Tensor | None = None  # contiguous float32 [K, K]: the inputs' second moments, for error feedback
 
 
@@ -47,7 +47,7 @@ def encode(scheme: Scheme, x: Tensor, guidance: Guidance, backend: Backend | Non
         backend.rotate(x.mul_(factors))
         # Rotation spreads each input's energy evenly over its run.
         importance = (importance / factors.square()).view(-1, ROTATION).mean(1).repeat_interleave(ROTATION)
-        peak = peak and peak * float(factors.max()) * ROTATION**0.5
+        peak = None if peak is None else peak * factors.max() * ROTATION**0.5
         if hessian is not None:
             backend.rotate(half := hessian / factors / factors[:, None])
             backend.rotate(hessian := half.T.contiguous())

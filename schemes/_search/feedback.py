@@ -36,7 +36,7 @@ def factorise(hessian: Tensor, group: int) -> Feedback | None:
     return Feedback(between, within, cost)
 
 
-def encode_with_feedback(search: GroupSearch, x: Tensor, feedback: Feedback, peak: float | None) -> dict[str, Tensor]:
+def encode_with_feedback(search: GroupSearch, x: Tensor, feedback: Feedback, peak: Tensor | None) -> dict[str, Tensor]:
     """Leaves the residual in `x`."""
     (rows, columns), group = x.shape, search.scales.group
     padded = F.pad(x, (0, 0, 0, -rows % 16))

@@ -53,9 +53,17 @@ def _load_tile(
 
 @triton.jit(do_not_specialize=["total", "per_row"])
 def _fit(
-    X: tl.tensor, Importance: tl.tensor, Scales: tl.tensor, total: tl.tensor, per_row: tl.tensor,
-    BORDERS: tl.constexpr, LEVELS: tl.constexpr, TARGETS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    X: tl.tensor,
+    Importance: tl.tensor,
+    Scales: tl.tensor,
+    total: tl.tensor,
+    per_row: tl.tensor,
+    BORDERS: tl.constexpr,
+    LEVELS: tl.constexpr,
+    TARGETS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     index, inside, _, x, weight = _load_tile(X, Importance, total, per_row, GROUP, BLOCK)
     high, low = tl.max(x, 1), tl.min(x, 1)
     extreme = tl.where(high >= -low, high, low)
@@ -74,10 +82,20 @@ def _fit(
 
 @triton.jit(do_not_specialize=["total", "per_row"])
 def _pick(
-    X: tl.tensor, Importance: tl.tensor, Candidates: tl.tensor, Choice: tl.tensor, Codes: tl.tensor, total: tl.tensor, per_row: tl.tensor,
-    BORDERS: tl.constexpr, LEVELS: tl.constexpr, CODES: tl.constexpr, COUNT: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    X: tl.tensor,
+    Importance: tl.tensor,
+    Candidates: tl.tensor,
+    Choice: tl.tensor,
+    Codes: tl.tensor,
+    total: tl.tensor,
+    per_row: tl.tensor,
+    BORDERS: tl.constexpr,
+    LEVELS: tl.constexpr,
+    CODES: tl.constexpr,
+    COUNT: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     index, inside, offsets, x, weight = _load_tile(X, Importance, total, per_row, GROUP, BLOCK)
     best = tl.load(Candidates + index, mask=inside, other=0.0)
     choice = tl.zeros([BLOCK], tl.int32)
@@ -121,9 +139,20 @@ def _round_with_feedback(
 
 @triton.jit(do_not_specialize=["rows", "count"])
 def _pick_with_feedback(
-    X: tl.tensor, Feed: tl.tensor, Cost: tl.tensor, Candidates: tl.tensor, Choice: tl.tensor, Codes: tl.tensor, rows: tl.tensor, count: tl.tensor,
-    BORDERS: tl.constexpr, LEVELS: tl.constexpr, CODES: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    X: tl.tensor,
+    Feed: tl.tensor,
+    Cost: tl.tensor,
+    Candidates: tl.tensor,
+    Choice: tl.tensor,
+    Codes: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    BORDERS: tl.constexpr,
+    LEVELS: tl.constexpr,
+    CODES: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, offsets = row < rows, tl.arange(0, GROUP)[None, :] * rows + row[:, None]
     x = tl.load(X + offsets, mask=inside[:, None], other=0.0)

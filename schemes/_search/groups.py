@@ -38,7 +38,7 @@ class GroupSearch:
         ideal = self.backend.fit(x, importance, self.values, self.scales.group, self.targets)
         return ideal if self.targets else ideal.div_(self._end)
 
-    def frame(self, ideal: Tensor, peak: float | None) -> dict[str, Tensor]:
+    def frame(self, ideal: Tensor, peak: Tensor | None) -> dict[str, Tensor]:
         return self.scales._frame(ideal, None if peak is None else peak / abs(self._end))
 
     def propose(self, ideal: Tensor, frame: dict[str, Tensor], steps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -46,7 +46,7 @@ class GroupSearch:
         proposed = self.scales._propose(ideal, _on_device(steps, self._device), frame)
         return proposed, self.scales._decode(frame | {"weight_scale": proposed})
 
-    def encode(self, x: Tensor, importance: Tensor, peak: float | None) -> dict[str, Tensor]:
+    def encode(self, x: Tensor, importance: Tensor, peak: Tensor | None) -> dict[str, Tensor]:
         """Leaves the residual in `x`."""
         ideal = self.fit(x, importance)
         frame = self.frame(ideal, peak)

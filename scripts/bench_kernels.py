@@ -1,0 +1,178 @@
+"""Times the serving kernels on a GPU, each beside its peers in the same run. docs/performance.md has the method.
+
+python -m scripts.bench_kernels [large] [shapes] [experts]
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import click
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantizer._tune.search import tune_shape
+from quantizer._tune.shapes import Shape
+from quantizer._tune.timing import CACHE_BYTES, matrices_in, microseconds, random_packed
+from schemes import get_scheme
+from schemes._kernels import ops
+from schemes._kernels.activation import Activation
+from schemes._kernels.configs import use_tuned
+
+from ._generated import EXPERTS, HIDDEN, INNER, TOP
+
+GPU = torch.device("cuda")
+LARGE = 16384, 8192
+# Outputs, inputs, and which of the two tensor parallelism cuts.
+SHAPES = {
+    "M2.7": [(8192, 3072, 0), (3072, 6144, 1)],
+    "Step-3.7": [
+        (14336, 4096, 0),
+        (4096, 12288, 1),
+        (22528, 4096, 0),
+        (4096, 11264, 1),
+        (2560, 4096, 0),
+        (4096, 1280, 1),
+    ],
+    "Qwen3.6-27B": [(14336, 5120, 0), (16384, 5120, 0), (5120, 6144, 1), (34816, 5120, 0), (5120, 17408, 1)],
+}
+Calls = list[Callable[[], object]]
+Side = Callable[[Tensor], Calls]
+
+
+def _copies(outputs: int, inputs: int, bits: float) -> int:
+    return min(128, max(2, int(CACHE_BYTES * 8 / (outputs * inputs * bits)) + 1))
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(*shape, device=GPU, dtype=torch.bfloat16)
+
+
+def bfloat16(outputs: int, inputs: int) -> Side:
+    weights = [_random(outputs, inputs) * 0.02 for _ in range(_copies(outputs, inputs, 16))]
+    return lambda x: [partial(F.linear, x, weight) for weight in weights * (1 + 8 // len(weights))]
+
+
+def ours(name: str, outputs: int, inputs: int) -> Side:
+    matrices = matrices_in(random_packed(get_scheme(name), _copies(outputs, inputs, 4.5), outputs, inputs, GPU))
+    arrivals = ops.new_arrivals(GPU)
+    return lambda x: [partial(ops.linear, x, packed, None, arrivals) for packed in matrices * (1 + 8 // len(matrices))]
+
+
+def torch_int4(outputs: int, inputs: int) -> Side:
+    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=GPU)
+    weights = [(torch._convert_weight_to_int4pack(codes, 8), _random(inputs // 32, outputs, 2)) for _ in range(4)]
+    return lambda x: [partial(torch._weight_int4pack_mm, x, packed, 32, scales) for packed, scales in weights]
+
+
+def humming(outputs: int, inputs: int) -> Side:
+    from humming.layer import HummingLayer
+
+    layers = []
+    for _ in range(4):
+        settings = {"dtype": "int4", "group_size": 128}
+        layers.append(
+            HummingLayer(shape_n=outputs, shape_k=inputs, weight_config=settings, torch_dtype=torch.bfloat16).cuda()
+        )
+        layers[-1].load_from_unquantized(_random(outputs, inputs))
+        layers[-1].transform()
+    return lambda x: [partial(layer, x) for layer in layers * 3]
+
+
+def _tune(shape: Shape, most_rows: int) -> None:
+    use_tuned({problem.key: config for problem, config in tune_shape(shape, GPU, most_rows)})
+
+
+def large(tune: bool) -> Iterator[str]:
+    sides = {"bfloat16": bfloat16(*LARGE), "torch int4": torch_int4(*LARGE)}
+    try:
+        sides["Humming int4"] = humming(*LARGE)
+    except ImportError:
+        yield "Humming is not installed, so it is left out"
+    for name in ("mxfp4_16", "rfa") if tune else ():
+        _tune(Shape(get_scheme(name), *LARGE), 16)
+    sides |= {name: ours(name, *LARGE) for name in ("mxfp4_16", "rfa", "rfa_rot")}
+    for rows in (1, 16, 64, 2048):
+        times = microseconds(*(side(_random(rows, LARGE[1])) for side in sides.values()))
+        yield f"{rows} rows: " + ", ".join(
+            f"{n} {t:.1f} us ({times[0] / t:.2f}x)" for n, t in zip(sides, times, strict=True)
+        )
+
+
+def shapes(tune: bool) -> Iterator[str]:
+    for model, matrices in SHAPES.items():
+        for tp, (*whole, cut) in ((tp, matrix) for tp in (1, 4, 8) for matrix in matrices):
+            outputs, inputs = (length // tp if axis == cut else length for axis, length in enumerate(whole))
+            if tune:
+                _tune(Shape(get_scheme("rfa"), outputs, inputs), 64)
+            sides = bfloat16(outputs, inputs), ours("rfa", outputs, inputs)
+            times = {
+                rows: microseconds(*(side(_random(rows, inputs)) for side in sides), repeats=3)
+                for rows in (1, 16, 32, 64)
+            }
+            cells = (f"{rows}: {theirs / mine:.2f}x ({mine:.1f} us)" for rows, (theirs, mine) in times.items())
+            yield f"{model} TP {tp} {outputs} x {inputs}  " + "  ".join(cells)
+
+
+def _vllm_products(x: Tensor, routes: list[tuple[Tensor, Tensor]], weights: tuple[Tensor, Tensor]) -> Calls:
+    """Only vLLM's two matrix products are timed: its routing, activation and sum cost it nothing here."""
+    import triton.language as tl
+    from vllm.model_executor.layers.fused_moe.fused_moe import (
+        invoke_fused_moe_triton_kernel,
+        try_get_optimal_moe_config,
+    )
+    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+
+    config = try_get_optimal_moe_config(weights[0].shape, weights[1].shape, TOP, None, len(x))
+    inner, outputs = _random(len(x) * TOP, INNER), [_random(len(x), TOP, width) for width in (2 * INNER, HIDDEN)]
+    unquantized = dict.fromkeys(
+        ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"), False
+    )
+
+    def products(routing: Tensor, aligned: tuple[Tensor, ...]) -> None:
+        for inputs, weight, out, top in zip((x, inner), weights, outputs, (TOP, 1), strict=True):
+            invoke_fused_moe_triton_kernel(
+                inputs, weight, out, None, None, routing, *aligned, top == 1, top, config, tl.bfloat16, **unquantized
+            )
+
+    return [
+        partial(products, routing, moe_align_block_size(chosen, config["BLOCK_SIZE_M"], EXPERTS))
+        for routing, chosen in routes
+    ]
+
+
+def experts(tune: bool) -> Iterator[str]:
+    sizes = (2 * INNER, HIDDEN), (HIDDEN, INNER)
+    plain, slots = (_random(EXPERTS, *sizes[0]), _random(EXPERTS, *sizes[1])), torch.arange(EXPERTS, device=GPU).int()
+    banks = {}
+    for name in ("mxfp4_16", "rfa", "rfa_rot"):
+        for down, size in enumerate(sizes) if tune and name != "rfa_rot" else ():
+            _tune(Shape(get_scheme(name), *size, EXPERTS, EXPERTS, TOP, bool(down)), 128)
+        banks[name] = [[(random_packed(get_scheme(name), EXPERTS, *size, GPU), slots)] for size in sizes]
+    for tokens in (1, 16, 128, 2048):
+        x, tops = _random(tokens, HIDDEN), [torch.rand(tokens, EXPERTS, device=GPU).topk(TOP) for _ in range(8)]
+        routes = [(top.values, top.indices.int()) for top in tops]
+        mine: list[Calls] = [
+            [partial(ops.routed_experts, x, *route, gate_up, down, slots, Activation()) for route in routes]
+            for gate_up, down in banks.values()
+        ]
+        theirs, *times = microseconds(_vllm_products(x, routes, plain), *mine)
+        cells = (f"{name} {time:.1f} us ({theirs / time:.2f}x)" for name, time in zip(banks, times, strict=True))
+        yield f"{tokens} tokens: vLLM bfloat16 {theirs:.1f} us, " + ", ".join(cells)
+
+
+PARTS = {"large": large, "shapes": shapes, "experts": experts}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--tune", is_flag=True, help="Run the tuner first, instead of using the rule of thumb.")
+def main(parts: tuple[str, ...], tune: bool) -> None:
+    click.echo(torch.cuda.get_device_name())
+    for part in parts or PARTS:
+        for line in PARTS[part](tune):
+            click.echo(line)
+
+
+if __name__ == "__main__":
+    main()

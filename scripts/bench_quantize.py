@@ -1,0 +1,235 @@
+"""Times quantizing, each part beside its peer or limit in the same run. docs/performance.md has the method.
+
+python -m scripts.bench_quantize --help
+"""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+import torch
+
+import quantizer
+from quantizer import Options, Report, dequantize, quantize, verify
+from quantizer._plan.inventory import take_inventory
+from quantizer._source.checkpoint import open_checkpoint
+from quantizer._source.reader import Reader
+from quantizer._workers.resources import cpu_count
+
+from ._generated import write_minimax
+from ._peers import Ggml, llm_compressor
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STREAMING = Options(device="cuda", gpu_streaming=True)
+ram_disk = click.option("--folder", type=click.Path(path_type=Path), default="/dev/shm", show_default=True)
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        yield Path(name)
+
+
+def timed(
+    source: str | Path, scheme: str, work: Path, options: Options, clock: Callable[[], float] = time.perf_counter
+) -> tuple[float, int, Report]:
+    """Seconds, and the weights that were quantized."""
+    start = clock()
+    report = quantize(source, scheme, work / "output", options=options)
+    seconds = clock() - start
+    shutil.rmtree(work / "output")
+    return seconds, sum(role.weights for role in report.roles if role.scheme != "keep"), report
+
+
+def warm_up(work: Path, scheme: str, options: Options) -> None:
+    """Compiles and loads the kernels."""
+    timed(write_minimax(work / "warm", 1, 8, 1024), scheme, work, options)
+    shutil.rmtree(work / "warm")
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@ram_disk
+@click.option("--llama-cpp", required=True, type=click.Path(path_type=Path), help="The folder it is installed in.")
+def cpu(folder: Path, llama_cpp: Path) -> None:
+    """mxfp4_16 beside llama.cpp's IQ4_NL on SmolLM2, in weights per CPU-second on one thread."""
+    options, checkpoint = (
+        Options(device="cpu", threads=1, set={"attention": "same"}, importance="off"),
+        open_checkpoint(SMOLLM2),
+    )
+    source = checkpoint.store.path("config.json").parent
+    matrices = [matrix for group in take_inventory(checkpoint).groups for matrix, _ in group.members]
+    reader, ggml = Reader(checkpoint.paths()), Ggml(llama_cpp)
+    torch.set_num_threads(1)
+    ours = theirs = 0.0
+    with scratch(folder) as work, (work / "peer").open("wb") as sink:
+        timed(source, "mxfp4_16", work, options)
+        for turn in range(5):
+            seconds, weights, _ = timed(source, "mxfp4_16", work, options, time.process_time)
+            start = time.process_time()
+            for matrix in matrices[turn::5]:
+                sink.write(ggml.quantize(reader.rows(matrix, 0, matrix.rows)).data)
+            ours, theirs = ours + seconds / 5, theirs + time.process_time() - start
+    click.echo(
+        f"mxfp4_16 {weights / ours / 1e6:.0f} M/s, IQ4_NL {weights / theirs / 1e6:.2f} M/s: {theirs / ours:.1f} times"
+    )
+
+
+@main.command()
+@ram_disk
+def scaling(folder: Path) -> None:
+    """mxfp4_16 on one CPU thread and on all."""
+    with scratch(folder) as work:
+        warm_up(work, "mxfp4_16", Options(device="cpu"))
+        rates = []
+        for threads in (1, cpu_count()):
+            source = write_minimax(work / f"source{threads}", max(1, threads // 8), min(256, 32 * threads), 1024)
+            seconds, weights, _ = timed(source, "mxfp4_16", work, Options(device="cpu", threads=threads))
+            rates.append(weights / seconds / 1e6)
+    click.echo(
+        f"1 thread {rates[0]:.0f} M/s, {threads} threads {rates[1]:.0f} M/s: "
+        f"{rates[1] / rates[0] / threads:.0%} scaling"
+    )
+
+
+def _streamed(source: Path, scheme: str, work: Path) -> str:
+    """In a process of its own, so that memory is counted from an idle CUDA process."""
+    torch.zeros(1, device="cuda")
+    process, done = psutil.Process(), threading.Event()
+    idle, free, peak = process.memory_info().rss, torch.cuda.mem_get_info()[0], [0]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    warm_up(work, scheme, STREAMING)
+    threading.Thread(target=watch, daemon=True).start()
+    seconds, weights, report = timed(source, scheme, work, STREAMING)
+    done.set()
+    return (
+        f"{weights / 1e9:.1f} G weights in {seconds:.2f} s: {weights / seconds / 1e9:.2f} G/s, "
+        f"MSE {report.relative_mse}, "
+        f"+{(free - torch.cuda.mem_get_info()[0]) / 2**30:.2f} GiB GPU, +{(peak[0] - idle) / 2**30:.2f} GiB RAM"
+    )
+
+
+def _in_new_process(function: Callable[..., str], *arguments: Any) -> str:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+@main.command()
+@ram_disk
+@click.option("--layers", default=6, show_default=True)
+def gpu(folder: Path, layers: int) -> None:
+    """GPU streaming from a RAM disk: rate, memory beside a tenth of the size, and error beside the CPU's."""
+    with scratch(folder) as work:
+        small = write_minimax(work / "small", 1, round(25.6 * layers), 20000, 2 * 10**8)
+        large = write_minimax(work / "large", layers)
+        for source, scheme in ((small, "mxfp4_16"), (large, "mxfp4_16"), (large, "rfa_rot")):
+            click.echo(f"{scheme}, {source.name}: {_in_new_process(_streamed, source, scheme, work)}")
+        tiny = write_minimax(work / "tiny", 1, 8, 1024)
+        errors = [
+            timed(tiny, "mxfp4_16", work, options)[2].relative_mse for options in (STREAMING, Options(device="cpu"))
+        ]
+        click.echo("relative MSE on the GPU {}, on the CPU {}".format(*errors))
+
+
+def _evict(folder: Path) -> None:
+    os.sync()
+    for path in folder.iterdir():
+        with path.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@main.command()
+@click.option("--folder", type=click.Path(path_type=Path), default=".", help="On the disk to measure; it needs 45 GB.")
+def disk(folder: Path) -> None:
+    """GPU streaming from a cold disk to a synced disk, beside `cp` and `sync`."""
+    with scratch(folder) as work:
+        source = write_minimax(work / "source", 5)
+        _evict(source)
+        start = time.perf_counter()
+        subprocess.run(["cp", "-r", "--reflink=never", source, work / "copy"], check=True)
+        os.sync()
+        copying = time.perf_counter() - start
+        shutil.rmtree(work / "copy")
+        for scheme in ("mxfp4_16", "rfa_rot"):
+            warm_up(work, scheme, STREAMING)
+            _evict(source)
+            seconds, _, report = timed(source, scheme, work, STREAMING)
+            click.echo(
+                f"{scheme}: {report.source_bytes / 1e9:.1f} GB in {seconds:.1f} s, "
+                f"cp {copying:.1f} s: {seconds / copying:.2f} times"
+            )
+
+
+@main.command()
+@ram_disk
+@click.option("--llm-compressor", "python", required=True, help="A Python that has llm-compressor.")
+@click.option("--device", default="cuda:0", show_default=True)
+@click.option("--experts", default=256, show_default=True)
+@click.option("--layers", default=2, show_default=True)
+def peer(folder: Path, python: str, device: str, experts: int, layers: int) -> None:
+    """The whole command beside llm-compressor's `model_free_ptq`, on M2.7's experts in BF16."""
+    with scratch(folder) as work:
+        source = dequantize(write_minimax(work / "fp8", layers, experts, 1024), work / "source")
+        for scheme in ("mxfp4", "nvfp4"):
+            warm_up(work, scheme, Options(device=device))
+            start = time.perf_counter()
+            flags = ["--model", source, "--scheme", scheme, "--device", device, "--output", work / "ours"]
+            subprocess.run([sys.executable, "-m", "quantizer", *map(str, flags)], check=True, capture_output=True)
+            middle = time.perf_counter()
+            ignore = ("re:.*self_attn.*", "re:.*gate$", "lm_head", "model.embed_tokens")
+            llm_compressor(
+                python, source, work / "theirs", f"{scheme.upper()}A16", device, min(4, cpu_count()), *ignore
+            )
+            ours, theirs = middle - start, time.perf_counter() - middle
+            errors = [verify(work / name, source, device=device).relative_mse for name in ("ours", "theirs")]
+            click.echo(
+                f"{scheme}: {ours:.1f} s, MSE {errors[0]}; llm-compressor {theirs:.1f} s, "
+                f"MSE {errors[1]}: {theirs / ours:.1f} times"
+            )
+            for name in ("ours", "theirs"):
+                shutil.rmtree(work / name)
+
+
+@main.command()
+@ram_disk
+def calibrate(folder: Path) -> None:
+    """Both calibration passes and error feedback on one full-size M2.7 layer, on the GPU."""
+    import tokenizers
+
+    with scratch(folder) as work:
+        tokenizer = tokenizers.ByteLevelBPETokenizer()
+        tokenizer.train(
+            [str(path) for path in Path(quantizer.__path__[0]).rglob("*.txt")], 8192, 1, show_progress=False
+        )
+        for name, experts in (("warm", 8), ("source", 256)):
+            source = write_minimax(work / name, 1, experts)
+            tokenizer.save(str(source / "tokenizer.json"))
+            seconds, weights, _ = timed(source, "rfa_rot", work, Options(device="cuda", calibrate=True))
+    click.echo(
+        f"{weights / 1e9:.1f} G weights in {seconds:.1f} s, "
+        f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB of GPU memory"
+    )
+
+
+if __name__ == "__main__":
+    main()

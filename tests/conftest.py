@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def dense(tmp_path):
+    from tests.support.checkpoints import decoder, write
+
+    return write(tmp_path / "dense", *decoder())
+
+
+@pytest.fixture
+def moe(tmp_path):
+    """MiniMax-M2's names, in block FP8, over three shards."""
+    from tests.support.checkpoints import decoder, in_fp8, write
+
+    return write(tmp_path / "moe", *in_fp8(*decoder(experts=4)), shards=3)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -1,0 +1,83 @@
+"""python compile_for.py TARGET: runs the launchers with every launch turned into a compilation for that GPU."""
+
+import json
+import re
+import sys
+from collections import Counter
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from schemes import all_schemes, get_scheme
+from schemes._kernels import configs, launchers, packed
+from schemes._kernels.activation import Activation
+from schemes._kernels.ops import new_arrivals
+from schemes._search import gpu
+from schemes._search.groups import GroupSearch
+
+TARGETS = {
+    "gfx1201": (GPUTarget("hip", "gfx1201", 32), 64 << 10),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
+    "gfx950": (GPUTarget("hip", "gfx950", 64), 160 << 10),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
+}
+TARGET, SHARED_MEMORY = TARGETS[sys.argv[1]]
+compiled = Counter()
+
+
+def compile_instead(kernel, *arguments, grid, warmup, **options):
+    values = dict(zip(kernel.arg_names, arguments, strict=True))
+    constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
+    signature = {
+        n: "constexpr" if n in constants else mangle_type(v) if torch.is_tensor(v) else "i32" for n, v in values.items()
+    }
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
+    binary = triton.compile(ASTSource(kernel, signature, constants, aligned), target=TARGET, options=options)
+    assert binary.metadata.shared <= SHARED_MEMORY, (kernel.__name__, constants, binary.metadata.shared)
+    compiled[kernel.__name__] += 1
+    if kernel.__name__ == "product_kernel" and values["X"].dtype != torch.float32:
+        assert re.search("v_wmma|v_mfma|mma", binary.asm.get("amdgcn") or binary.asm["ptx"]), constants
+
+
+def prepared(scheme, count, rows, columns):
+    specs = scheme._tensors(rows, columns) if scheme else {"weight": (torch.bfloat16, (rows, columns))}
+    ones = {suffix: torch.ones(spec[1], dtype=spec[0]) for suffix, spec in specs.items()}
+    tensors = {s: torch.stack([packed.by_rows(scheme, s, t, rows) if scheme else t] * count) for s, t in ones.items()}
+    return packed.prepare(scheme, tensors, columns)
+
+
+def linear(scheme, rows, dtype):
+    x = torch.zeros(rows, 1024, dtype=dtype)
+    launchers.linear(x, prepared(scheme, 1, 224, 1024), x[0, :224], new_arrivals(x.device))
+
+
+def experts(scheme, tokens, activation):
+    slots, chosen = torch.arange(4).int(), torch.zeros(tokens, 2).int()
+    banks = ([(prepared(scheme, 4, *shape), slots)] for shape in ((512, 256), (256, 256)))
+    launchers.routed_experts(torch.zeros(tokens, 256).bfloat16(), chosen.float(), chosen, *banks, slots, activation)
+
+
+JITFunction.run = compile_instead
+launchers.vendor = configs.vendor = lambda device: {"hip": "amd", "cuda": "nvidia"}[TARGET.backend]
+launchers.has_warp_groups = packed.uses_triton = lambda device: True
+for scheme in {packed.format_of(packed.scheme_key(s)): s for s in all_schemes()}.values():
+    linear(scheme, 1, torch.bfloat16)
+    linear(scheme, 2048, torch.bfloat16)
+# The rest does not depend on the format's decoder, or on its search's constants.
+rotated = get_scheme("rfa_rot")
+for rows, dtype in ((16, torch.float16), (64, torch.bfloat16), (1, torch.float32)):
+    linear(rotated, rows, dtype)
+for scheme, tokens in ((None, 1), (rotated, 1024)):
+    experts(scheme, tokens, Activation())
+for kind in ("silu", "capped_silu", "gelu", "gelu_tanh", "situ"):
+    experts(rotated, 1, Activation(kind, 7.0, 1.702, 1.0))
+gpu.pick_with_feedback(torch.zeros(16, 16), torch.eye(16), torch.ones(16), rotated.values, torch.ones(2, 16))
+gpu.rotate(torch.zeros(4, 64))
+for scheme in (rotated, get_scheme("rfi6"), get_scheme("mxfp4")):
+    search, x = GroupSearch(scheme, gpu, torch.device("cpu")), torch.zeros(4, 64)
+    ideal = search.fit(x, x[0])
+    gpu.pick(x, x[0], scheme.values, ideal.expand(len(search.steps), -1, -1))
+print(json.dumps(compiled))

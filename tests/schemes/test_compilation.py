@@ -1,0 +1,24 @@
+"""Every kernel compiles for each card. That shows neither results nor speed."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import schemes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx1201", "gfx942", "gfx950", "sm_90"])
+def test_every_kernel_compiles(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_for.py")
+    done = subprocess.run([sys.executable, script, target], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    sources = [path.read_text() for path in Path(schemes.__path__[0]).rglob("*.py")]
+    kernels = {name for source in sources for name in re.findall(r"@triton.jit.*\ndef (\w+)\([^)]*\) -> None", source)}
+    assert set(json.loads(done.stdout)) == kernels

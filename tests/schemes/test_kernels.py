@@ -1,0 +1,204 @@
+"""The kernels against each scheme's plain `decode`: on the GPU if there is one, else in Triton's interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from schemes import BlockScales, all_schemes, get_scheme
+from schemes._kernels import fallback, launchers, ops
+from schemes._kernels.activation import Activation
+from schemes._kernels.configs import Config
+from schemes._kernels.packed import by_rows, prepare
+from schemes._search.encode import Guidance, encode
+from tests.support.checkpoints import relative_error
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter has no bfloat16 arithmetic.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+HALF = DTYPES[-1]
+TOLERANCE = {torch.float32: 1e-11, torch.float16: 2e-6, torch.bfloat16: 8e-5}  # relative MSE
+every_scheme = pytest.mark.parametrize("scheme", all_schemes(), ids=lambda scheme: scheme.name)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True):
+    """Packed matrices, and what they stand for."""
+    weights = torch.randn(count, rows, columns) * 0.02 * torch.rand(count, rows, 1).add(0.2)
+    if scheme is None:
+        return prepare(None, {"weight": weights.to(DEVICE, dtype)}, columns), weights.to(dtype).float().to(DEVICE)
+    balances = (1 + 3 * torch.rand(1 if shared_balance else count, columns)).half()
+    each = [
+        encode(scheme, w.clone(), Guidance(balance=balances[n % len(balances)])).tensors for n, w in enumerate(weights)
+    ]
+    tensors = {suffix: torch.stack([by_rows(scheme, suffix, t[suffix], rows) for t in each]) for suffix in each[0]}
+    tensors |= {"weight_balance": balances} if scheme.rotated else {}
+    packed = prepare(scheme, {suffix: tensor.to(DEVICE) for suffix, tensor in tensors.items()}, columns)
+    return packed, torch.stack([scheme.decode(t) for t in each]).to(DEVICE)
+
+
+def ragged_width(scheme):
+    return 203 if isinstance(scheme.scales, BlockScales) else 11 * scheme._column_multiple
+
+
+def exact(x, weight, bias=None):
+    return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+
+
+@every_scheme
+def test_dequantize(scheme):
+    packed, expected = bank(scheme, 2, 131, ragged_width(scheme), shared_balance=False)
+    for dtype in DTYPES:
+        assert relative_error(ops.dequantize(packed, dtype), expected) < TOLERANCE[dtype]
+
+
+@every_scheme
+@every_dtype
+def test_linear_with_ragged_sizes_and_bias(scheme, dtype):
+    packed, (weight,) = bank(scheme, 1, 75, ragged_width(scheme))
+    bias, arrivals = torch.randn(75, device=DEVICE).to(dtype) * 0.1, ops.new_arrivals(DEVICE)
+    for rows in (1, 16, 47, 300) if dtype == HALF else (3,):
+        x = torch.randn(rows, packed.columns, device=DEVICE).to(dtype)
+        assert relative_error(ops.linear(x, packed, bias, arrivals), exact(x, weight, bias)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", ["rfa", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"])
+def test_matrices_in_panels(name):
+    packed, weights = bank(get_scheme(name), 2, 96, 768, shared_balance=False)
+    assert relative_error(ops.dequantize(packed, HALF), weights) < TOLERANCE[HALF]
+    layer = Layer([name] * 2, HALF, width=768, inner=256)
+    for tokens in (1, 40):
+        layer.check(layer(*(inputs := layer.inputs(tokens))), *inputs)
+
+
+@pytest.mark.parametrize("name", ["rfa_rot", "mxfp4_16", "nvfp4", "rfi8", "fp8_channel"])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_huge_activations_do_not_overflow(name, dtype):
+    packed, (weight,) = bank(get_scheme(name), 1, 64, 1024)
+    x = (torch.randn(2, 1024, device=DEVICE).sign() * 1e4).to(dtype)
+    assert relative_error(ops.linear(x, packed, None, ops.new_arrivals(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    "config", [Config(8, 32, 128, 4, 2, 3), Config(16, 64, 256, 2, 2, 3), Config(16, 64, 128, 8, 4, 3)], ids=str
+)
+def test_split_products_are_repeatable_and_reset_their_counters(config):
+    packed, (weight,) = bank(get_scheme("rfa"), 1, 200, 1408)
+    x, arrivals = torch.randn(5, 1408, device=DEVICE).to(HALF), ops.new_arrivals(DEVICE)
+    results = [launchers.linear(x, packed, None, arrivals, config) for _ in range(200 if ON_GPU else 2)]
+    assert relative_error(results[0], exact(x, weight)) < TOLERANCE[HALF]
+    assert all(torch.equal(result, results[0]) for result in results) and not arrivals.any()
+
+
+def test_inputs_may_be_batched_strided_or_empty():
+    packed, (weight,) = bank(get_scheme("rfa_rot"), 1, 40, 64)
+    x, arrivals = torch.randn(2, 3, 128, device=DEVICE)[..., ::2], ops.new_arrivals(DEVICE)
+    assert relative_error(ops.linear(x, packed, None, arrivals), exact(x, weight)) < TOLERANCE[torch.float32]
+    assert ops.linear(x[0, :0], packed, None, arrivals).shape == (0, 40)
+
+
+class Layer:
+    """Routed experts. `schemes` has one entry for each, and "elsewhere" for one that another rank holds."""
+
+    def __init__(self, schemes, dtype, width=160, inner=96, activation=None):
+        self.activation, self.dtype, self.width = activation or Activation(), dtype, width
+        self.local = torch.tensor([-(name == "elsewhere") for name in schemes], dtype=torch.int32, device=DEVICE)
+        self.banks, self.weights = ([], []), ({}, {})
+        for name in set(schemes) - {"elsewhere"}:
+            experts = [expert for expert, own in enumerate(schemes) if own == name]
+            slots = self.local.new_tensor([experts.index(e) if e in experts else -1 for e in range(len(schemes))])
+            for stage, shape in enumerate([(2 * inner, width), (width, inner)]):
+                packed, weights = bank(name and get_scheme(name), len(experts), *shape, dtype, shared_balance=not stage)
+                self.banks[stage].append((packed, slots))
+                self.weights[stage].update(zip(experts, weights, strict=True))
+
+    def inputs(self, tokens, top=2, size=1.0):
+        weights, chosen = torch.rand(tokens, len(self.local), device=DEVICE).topk(top)
+        return (torch.randn(tokens, self.width, device=DEVICE) * size).to(self.dtype), weights, chosen.int()
+
+    def __call__(self, *inputs):
+        return ops.routed_experts(*inputs, *self.banks, self.local, self.activation)
+
+    def check(self, result, x, weights, chosen):
+        expected = torch.zeros_like(x, dtype=torch.float64)
+        for expert in self.weights[0]:
+            output = exact(self.activation.apply(exact(x, self.weights[0][expert])), self.weights[1][expert])
+            expected += output * (weights * (chosen == expert)).sum(1, keepdim=True)
+        assert relative_error(result, expected) < 5 * TOLERANCE[self.dtype]
+
+
+@every_scheme
+def test_routed_experts(scheme):
+    layer = Layer([scheme.name] * 3, HALF)
+    layer.check(layer(*(inputs := layer.inputs(5))), *inputs)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 150])
+@every_dtype
+def test_mixed_experts_under_expert_parallelism(tokens, dtype):
+    layer = Layer(["rfa_rot", None, "elsewhere", "rfa_rot", "fp8_block"], dtype)
+    x, weights, chosen = layer.inputs(tokens, top=3)
+    chosen[1:2], chosen[2:3] = 3, -1  # One expert three times, and a padding token.
+    layer.check(layer(x, weights, chosen), x, weights, chosen)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        Activation("silu", 10.0),
+        Activation("silu", 7.0, 1.702, 1.0),
+        Activation("capped_silu", 7.0),
+        Activation("gelu"),
+        Activation("gelu_tanh"),
+        Activation("situ", 0.0, 4.0, 25.0),
+    ],
+    ids=str,
+)
+def test_each_familys_activation(activation):
+    layer = Layer(["rfa"] * 2, torch.float32, activation=activation)
+    layer.check(layer(*(inputs := layer.inputs(4, size=50))), *inputs)
+
+
+@every_scheme
+def test_the_fallback_without_triton(scheme, monkeypatch):
+    monkeypatch.setattr("schemes._kernels.packed.uses_triton", lambda device: False)
+    packed, weights = bank(scheme, 2, 130, ragged_width(scheme), shared_balance=False)
+    x = torch.randn(3, packed.columns, device=DEVICE)
+    assert relative_error(fallback.linear(x, packed, 1), exact(x, weights[1])) < TOLERANCE[torch.float32]
+
+
+def test_the_ops_compile_as_one_graph():
+    layer, (packed, _), arrivals = (
+        Layer(["rfa_rot"] * 2, HALF),
+        bank(get_scheme("rfa"), 1, 160, 160),
+        ops.new_arrivals(DEVICE),
+    )
+
+    def model(x, weights, chosen):
+        return layer(ops.linear(x, packed, None, arrivals) * 2, weights, chosen)
+
+    inputs = layer.inputs(3)
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
+    assert torch.equal(compiled(*inputs), model(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [4, 300])
+def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
+    layer, (packed, _), arrivals = (
+        Layer(["rfa_rot"] * 6, HALF),
+        bank(get_scheme("rfa"), 1, 160, 160),
+        ops.new_arrivals(DEVICE),
+    )
+
+    def model(x, weights, chosen):
+        return layer(ops.linear(x, packed, None, arrivals), weights, chosen)
+
+    held, fresh, graph = layer.inputs(tokens), layer.inputs(tokens), torch.cuda.CUDAGraph()
+    expected = model(*fresh)
+    with torch.cuda.graph(graph):
+        result = model(*held)
+    for old, new in zip(held, fresh, strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert torch.equal(result, expected)

@@ -1,0 +1,95 @@
+"""Real vLLM in an environment of its own, which has nibblewise only from the wheel inside an output.
+
+On a GPU, set NIBBLEWISE_VLLM_PYTHON to a Python that has vLLM and nibblewise, and any further engine arguments,
+as JSON, in NIBBLEWISE_VLLM_ARGUMENTS.
+"""
+
+import itertools
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+
+from quantizer import dequantize
+
+ON_GPU = torch.cuda.is_available()
+INSIDE = Path(__file__).with_name("inside")
+PYTHON = Path(os.environ.get("NIBBLEWISE_VLLM_PYTHON") or Path(__file__).parents[2] / ".venv-vllm/bin/python")
+# No usage reports, and nothing beyond the loopback interface.
+PRIVATE = {
+    **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
+    **dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP"), "127.0.0.1"),
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "1",
+}
+ON_CPU = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+ENGINE = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_batched_tokens": 128,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 128 << 20,
+    "gpu_memory_utilization": 0.02,
+    "compilation_config": {"custom_ops": ["none"]},
+    **json.loads(os.environ.get("NIBBLEWISE_VLLM_ARGUMENTS", "{}")),
+}
+
+
+def environment(folder):
+    inherited = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE")}
+    paths = os.pathsep.join(filter(None, [str(INSIDE), os.environ.get("PYTHONPATH") if ON_GPU else None]))
+    own = {"PYTHONPATH": paths, "VLLM_CACHE_ROOT": str(PYTHON.parents[1] / "cache" if not ON_GPU else folder)}
+    return inherited | PRIVATE | ({} if ON_GPU else ON_CPU) | own | {"VLLM_CONFIG_ROOT": str(folder)}
+
+
+class Vllm:
+    def __init__(self, folder, **variables):
+        self._folder, self._numbers = folder, itertools.count()
+        self._process = subprocess.Popen(
+            [PYTHON, INSIDE / "cases.py"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=folder,
+            env=environment(folder) | variables,
+        )
+
+    def ask(self, task, model, variables=None, **engine):
+        stem = self._folder / str(next(self._numbers))
+        ids = torch.randint(3, 200, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+        case = {
+            "task": task,
+            "ids": ids,
+            "environment": variables or {},
+            "engine": {"model": str(model), **ENGINE, **engine},
+        }
+        print(json.dumps(case | {"log": f"{stem}.log", "result": f"{stem}.json"}), file=self._process.stdin, flush=True)
+        assert any(line == "answered\n" for line in self._process.stdout), "vLLM did not start"
+        print(stem.with_suffix(".log").read_text()[-7000:])
+        return json.loads(stem.with_suffix(".json").read_text())
+
+    def gaps(self, model, variables=None, **engine):
+        """Between vLLM's log-probabilities, of a prompt and of what it generates, and those of transformers."""
+        import transformers
+
+        self.last = self.ask("log_probabilities", model, variables, **engine)
+        assert "error" not in self.last, self.last["error"]
+        plain = dequantize(model, self._folder / f"plain{next(self._numbers)}", dtype="float32")
+        kind = getattr(transformers, json.loads((plain / "config.json").read_text())["architectures"][0])
+        reference, report = kind.from_pretrained(plain, dtype=torch.float32, output_loading_info=True)
+        assert not report["missing_keys"]
+        ids = torch.tensor(self.last["ids"])
+        with torch.no_grad():
+            expected = reference(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        gaps = (torch.tensor(self.last["values"]) - expected).abs()
+        print(f"GAP largest {gaps.max():.1e}, mean {gaps.mean():.1e}")
+        return gaps
+
+    def close(self):
+        self._process.stdin.close()
+        self._process.wait()

@@ -1,0 +1,70 @@
+"""Real vLLM builds each family's tiny output, reads every tensor and fills every parameter."""
+
+import re
+
+import pytest
+
+from quantizer import Options, quantize
+from tests.support.checkpoints import write
+from tests.support.families import FAMILIES, tiny_release
+from tests.support.models import saved, tiny
+from tests.support.sources import as_jang, stacked_as_mlx
+
+from .harness import ON_GPU
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
+# vLLM has no CPU classes or attention for these.
+NEEDS_A_GPU = ()
+WITH_MTP = ("step3", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
+# Parameters that no checkpoint holds: the attention's optional scales.
+OPTIONAL = r"\.(_?[qkv]_scale|prob_scale)$"
+
+
+def families(*names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * (name in NEEDS_A_GPU)) for name in names]
+
+
+def check_loading(vllm, out, family="", stock=False):
+    draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if family in WITH_MTP else {}
+    variables = {"STAND_IN_FOR_STOCK_KERNELS": "1"} if stock else {"NIBBLEWISE_FP8_WEIGHT_ONLY": "1"}
+    result = vllm.ask("loading", out, variables, dtype="bfloat16", **draft)
+    assert "error" not in result, result["error"]
+    assert result["unread"] == []
+    assert [name for name in result["unfilled"] if not re.search(OPTIONAL, name)] == []
+    assert bool(result["served_by_us"]) != stock
+
+
+@pytest.mark.parametrize("family", families(*(name for name in FAMILIES if name != "gpt_oss")))
+def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
+    chosen = {"mtp": "same"} if family in ("step3", "qwen3_5_moe", "glm5") else {}
+    chosen |= {"vision": "same"} if family in ("minimax_m3", "qwen3_5") else {}
+    quantize(tiny_release(tmp_path, family), "rfa_l" if "fp8" in family else "rfa_s", out, options=Options(set=chosen))
+    check_loading(vllm, out, family)
+
+
+@pytest.mark.parametrize("family", families(*(name for name in FAMILIES if "fp8" not in name)))
+def test_a_standard_layout_loads(vllm, tmp_path, out, family):
+    quantize(tiny_release(tmp_path, family), "mxfp4", out)
+    check_loading(vllm, out, family, stock=True)
+
+
+@pytest.mark.parametrize("family", families("minimax_m3", "step3", "qwen3_5_moe", "gemma4"))
+def test_log_probabilities(vllm, tmp_path, out, family):
+    quantize(tiny_release(tmp_path, family), "rfa_s", out)
+    assert vllm.gaps(out, language_model_only=True).max() < 1e-3
+
+
+@pytest.mark.skipif(ON_GPU, reason="MLX is installed for the CPU tests")
+def test_an_output_made_from_jang(vllm, tmp_path, out):
+    tensors, config = saved(tmp_path / "source", "MiniMaxM2ForCausalLM")
+    bits = {"switch_mlp": 2, "embed_tokens": 6, "self_attn": 8, "lm_head": 8}
+    jang = as_jang(
+        stacked_as_mlx(tensors), config, lambda name: next((n for key, n in bits.items() if key in name), None)
+    )
+    quantize(write(tmp_path / "source", *jang), "mix_2l", out)
+    assert vllm.gaps(out).max() < 1e-3
+
+
+def test_mixtral(vllm, tmp_path, out):
+    quantize(tiny(tmp_path / "source", "MixtralForCausalLM"), "rfa_s", out)
+    check_loading(vllm, out)
