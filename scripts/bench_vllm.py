@@ -131,9 +131,8 @@ def memory(engine: str) -> None:
     real["overhead"] = worker.requested_memory - cache - real["weights"]
     for part, found in {**real, "total": sum(real.values())}.items():
         expected = predicted.get(part) or sum(predicted[name] for name in real)
-        click.echo(
-            f"{part}: predicted {expected / gibibyte:.2f} GiB, vLLM {found / gibibyte:.2f} GiB ({expected / found - 1:+.1%})"
-        )
+        sizes = f"predicted {expected / gibibyte:.2f} GiB, vLLM {found / gibibyte:.2f} GiB"
+        click.echo(f"{part}: {sizes} ({expected / found - 1:+.1%})")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,9 @@ vllm_environment() {
     sed -n 's/^Requires-Dist: //p' .venv-vllm/lib/python3*/site-packages/vllm-*.dist-info/METADATA |
         grep -viE 'extra ==|^(torch|pynv|nvidia|nvtx|flashinfer|apache-tvm|tilelang|fastsafe|instanttensor|quack|tokenspeed|humming)' |
         "${install[@]}" --requirements - "$TORCH"
+    # Models with a vision tower import torchvision, whose compiled part does not load beside a CPU build of torch.
+    "${install[@]}" --no-deps 'torchvision==0.28.*'
+    find .venv-vllm/lib/python3*/site-packages/torchvision -name _meta_registrations.py -exec sh -c 'rm "$0" && touch "$0"' {} \;
     find .venv-vllm/lib/python3*/site-packages/vllm -name '*.so' -delete
     touch .venv-vllm/ready
 }

@@ -5,20 +5,20 @@ from collections.abc import Collection
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._plan.inventory import Group
+from .._workers.guides import shares_layer_input
 from .probe import Probe
 
 _EXPERT_TOKENS = 4096  # those with the largest routing weights
 # Heavy, because the text that a model meets is never the text that it was calibrated on.
-_DAMPING = 0.15
+_DAMPING, _EXPERT_DAMPING = 0.15, 0.4
 
 
-def _shrunk(moments: Tensor, tokens: int, prior: Tensor) -> Tensor:
+def _shrunk(moments: Tensor, tokens: int, prior: Tensor, damping: float = _DAMPING) -> Tensor:
     """With few tokens for its width, the estimate fades into the prior: a matrix, or else a diagonal."""
-    share = _DAMPING + (1 - _DAMPING) * len(moments) / (len(moments) + 2 * tokens)
+    share = damping + (1 - damping) * len(moments) / (len(moments) + 2 * tokens)
     moments = moments * ((1 - share) / moments.diagonal().mean().clamp(min=1e-30))
     (moments if prior.ndim == 2 else moments.diagonal()).add_(prior, alpha=share)
     return moments
@@ -46,20 +46,14 @@ class Hessians:
         """`importance` has a mean of 1, and so has the result's diagonal."""
         if group in self._moments:
             return _shrunk(self._moments.pop(group), self._tokens[group], importance)
-        if (expert := group.target.expert) is None or not self._routed:
+        # An expert's down projection sees few and sparse inputs, and feedback from them raises the error on other text.
+        if not shares_layer_input(group) or not self._routed:
             return None
         inputs, experts, weights = self._all_routed
-        tokens, slots = (experts == expert).nonzero(as_tuple=True)
+        tokens, slots = experts.eq(group.target.expert or 0).nonzero(as_tuple=True)
         routing, order = weights[tokens, slots].float().sort(descending=True, stable=True)
-        x, routing = inputs[tokens[order[:_EXPERT_TOKENS]]], routing[:_EXPERT_TOKENS, None]
-        if group.target.rule.part != "down":
-            prior = _shrunk(self._layer_moments, len(inputs), importance)
-        elif len(x):
-            x, prior = self._probe.inner(F.linear(x, self._probe.experts.gate_up_proj[expert])), importance
-        else:
-            return None
-        x = x * routing
-        return _shrunk(x.T @ x, len(x), prior)
+        x = inputs[tokens[order[:_EXPERT_TOKENS]]] * routing[:_EXPERT_TOKENS, None]
+        return _shrunk(x.T @ x, len(x), _shrunk(self._layer_moments, len(inputs), importance), _EXPERT_DAMPING)
 
     @cached_property
     def _all_routed(self) -> tuple[Tensor, ...]:

@@ -18,6 +18,8 @@ from .._source.reader import Reader
 from .._source.stacks import Restored
 from .._wording import natural_key, some
 
+_ONLY_AS_A_TEXT_MODEL = {"step3p5": "Step3p7ForConditionalGeneration"}
+
 
 def _emptied(_module: nn.Module, _name: str, value: Tensor) -> Any:
     return None if value.is_meta else nn.Parameter(value.to("meta"), requires_grad=False)
@@ -30,6 +32,8 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise QuantizeError("running a model needs transformers; install nibblewise with its `eval` extra") from error
     raw = with_quantization(checkpoint.config, None)
     raw.pop("auto_map", None)  # A checkpoint's own code is never run.
+    if wrapper := _ONLY_AS_A_TEXT_MODEL.get(raw.get("model_type", "")):
+        raw = {"architectures": [wrapper], "text_config": raw}
     model_type = raw.get("model_type")
     names = [name for name in raw.get("architectures") or () if isinstance(name, str)]
     for table in ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"):

@@ -13,8 +13,8 @@ from .._plan.plan import with_quantization
 from .._plan.tasks import Convert, Slot, Task, copy_of, place
 from .._source.checkpoint import Checkpoint, open_checkpoint
 from .._source.header import FLOATS
+from .._source.reader import matrices_of
 from .._source.side_files import CARD, SOURCE_CARD, side_files
-from .._source.tensors import Logical, Matrix
 from .._verify import require_intact
 from .._version import VERSION
 from .._wording import natural_key, parse_size
@@ -67,12 +67,7 @@ def _tasks(checkpoint: Checkpoint, dtype: str, widen: bool) -> Iterator[Task]:
         if tensor.name != name or not tensor.is_plain:
             yield from decode_tasks(name, restored, dtype)
         elif widen and tensor.encoding.label in ("BF16", "F16") and tensor.weights:
-            stored = tensor.parts["weight"]
-            column = Logical(
-                name, (tensor.weights, 1), tensor.encoding, {"weight": stored.viewed(stored.dtype, tensor.weights, 1)}
-            )
-            yield Convert(
-                "decode", Matrix(name, tensor.weights, 1, column), None, {"weight": Slot(name, dtype, tensor.shape)}
-            )
+            (column,) = matrices_of(tensor.reshaped(tensor.weights, 1))
+            yield Convert("decode", column, None, {"weight": Slot(name, dtype, tensor.shape)})
         else:
             yield copy_of(tensor.parts["weight"])

@@ -108,6 +108,7 @@ class Job:
         store = self.checkpoint.store
         return {
             "source": {"name": store.name, "repo": store.repo, "revision": store.revision},
+            "layers": self.checkpoint.count("num_hidden_layers"),
             "command": self.command,
             "scheme": self.plan.recipe.name,
             "layout": report.layout,

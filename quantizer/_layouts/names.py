@@ -16,7 +16,7 @@ def _spellings(target: Target) -> set[str]:
         return set(map(re.escape, names))
     # Stock vLLM asks about the layer's module, or about expert 0 under either spelling of its projections.
     blocks = {re.sub(r"(\.\d+)?\.[^.]+$", "", target.place.rest), *target.rule.server}
-    return {re.escape(block) + r"(?:\.\d+\.\w+)?" for block in blocks}
+    return {re.escape(block) + r"(?:\.\d+\.\w+|\.(?:gate_up|down)_proj)?" for block in blocks}
 
 
 def module_patterns(inventory: Inventory, targets: Iterable[Target]) -> list[str]:

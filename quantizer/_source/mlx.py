@@ -24,10 +24,7 @@ def is_mlx(tensors: dict[str, Logical]) -> bool:
 def undo_conversion(tensors: dict[str, Logical]) -> None:
     """For Qwen3.5, MLX turns the convolutions and adds 1 to the norms. It tells by the former, and so do we."""
     turned = [t for name, t in tensors.items() if name.endswith(CONVOLUTION) and len(t.shape) == 3 and t.shape[2] == 1]
-    for tensor in turned:
-        stored, tensor.shape = tensor.parts["weight"], (tensor.shape[0], 1, tensor.shape[1])
-        tensor.parts["weight"] = stored.viewed(stored.dtype, *tensor.shape)
+    tensors |= {tensor.name: tensor.reshaped(tensor.shape[0], 1, tensor.shape[1]) for tensor in turned}
     for name, tensor in tensors.items() if turned else ():
         if name.removesuffix(".weight").endswith(_SHIFTED) and len(tensor.shape) == 1:
-            stored, tensor.encoding = tensor.parts["weight"], PlusOne("MLX norm, plus 1", tensor.encoding.bits)
-            tensor.parts["weight"] = stored.viewed(stored.dtype, 1, *tensor.shape)
+            tensor.encoding = PlusOne("MLX norm, plus 1", tensor.encoding.bits)

@@ -95,7 +95,9 @@ class Reader:
 
 def matrices_of(tensor: Logical) -> list[Matrix]:
     """A tensor of one or two axes as one matrix, a 3-D one as a matrix per entry."""
-    *stack, rows, columns = tensor.shape if len(tensor.shape) > 1 else (1, *tensor.shape)
+    if len(tensor.shape) == 1:
+        tensor = tensor.reshaped(1, *tensor.shape)
+    *stack, rows, columns = tensor.shape
     return [Matrix(tensor.name, rows, columns, tensor, index) for index in (range(stack[0]) if stack else [None])]
 
 

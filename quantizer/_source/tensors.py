@@ -29,6 +29,11 @@ class Logical:
     def weights(self) -> int:
         return math.prod(self.shape)
 
+    def reshaped(self, *shape: int) -> "Logical":
+        """For a tensor that is stored as one."""
+        stored = self.parts["weight"]
+        return Logical(self.name, shape, self.encoding, {"weight": stored.viewed(stored.dtype, *shape)})
+
     def stored(self) -> Iterator[Stored]:
         yield from self.parts.values()
         yield from self.extras

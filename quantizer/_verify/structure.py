@@ -27,6 +27,9 @@ def check_structure(checkpoint: Checkpoint, manifest: Manifest | None) -> list[s
             return [*problems, f"missing tensors: {some(missing)}"]
         if extra := checkpoint.stored.keys() - written:
             problems.append(f"tensors that were not written with this model: {some(extra)}")
+        layers = checkpoint.count("num_hidden_layers")
+        if layers != (written_with := manifest.run.get("layers", layers)):
+            problems.append(f"config.json announces {layers} layers, and was written with {written_with}")
         if (digest(entry) if entry else None) != manifest.config_digest:
             problems.append("the quantization_config in config.json is not the one that was written with these tensors")
     return [*problems, *_config(checkpoint, entry)]

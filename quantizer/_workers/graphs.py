@@ -34,6 +34,10 @@ class _Graph:
             try:
                 for name, tensor in work(self.inputs).items():
                     self.output[self.places[name]].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            except BaseException:
+                # A pool whose only graph is dropped cannot be used again.
+                lane.pool = torch.cuda.graph_pool_handle()
+                raise
             finally:
                 self.graph.capture_end()
 
@@ -47,6 +51,14 @@ class Lane:
         self._lock = threading.Lock()
         self._buffers: dict[str, Tensor] = {}
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+
+    def forget(self) -> None:
+        """Frees what the graphs hold, when memory is short."""
+        with self._lock:
+            self.stream.synchronize()
+            self._graphs.clear()
+            self._buffers.clear()
+            self.pool = torch.cuda.graph_pool_handle()
 
     def buffer(self, name: str, like: Tensor) -> Tensor:
         """Shared by the lane's graphs, which never overlap."""

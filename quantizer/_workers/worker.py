@@ -47,6 +47,8 @@ class Worker:
                         "or pass --device cpu"
                     ) from shortage
             self._piece //= 2
+            if self._lane:
+                self._lane.forget()
 
     def _convert(self, unit: Unit, output: Output) -> tuple[float, float, bool]:
         task = unit.task

@@ -24,7 +24,7 @@ def _read(path: Path) -> tuple[list[Outcome], int]:
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
         if not line.endswith(b"\n") or line[:8] != b"%08x" % zlib.crc32(line[9:-1]):
             break
-        outcomes += [Outcome(*fields) for fields in json.loads(line[9:])]
+        outcomes += [Outcome._make([*fields, list(map(tuple, spans))]) for *fields, spans in json.loads(line[9:])]
         length += len(line)
     return outcomes, length
 

@@ -83,16 +83,12 @@ def rule_of_thumb(problem: Problem, maker: str, units: int, dtype: torch.dtype) 
     rows = problem.expert_rows if problem.experts else min(max(problem.rows, 8), 64)
     if maker != "nvidia" or dtype == torch.float32:
         config = Config(max(rows, 16), 64 if maker != "nvidia" else 32, 128 if maker != "nvidia" else 64, 1, 4, 2)
+    elif rows == 16 and not problem.experts and problem.outputs >= 96 * units:
+        config = Config(rows, 128, 128, 1, 2, 3)
     elif rows <= 16:
         wide = problem.inputs % 256 == 0 and problem.format.bits <= 4
-        config = Config(
-            rows,
-            64 if _tiles(problem, rows, 64) >= (8 * units if problem.experts else units // 3) else 32,
-            256 if wide else 128,
-            1,
-            2,
-            3,
-        )
+        tall = _tiles(problem, rows, 64) >= (8 * units if problem.experts else units // 3)
+        config = Config(rows, 64 if tall else 32, 256 if wide else 128, 1, 2, 3)
     else:
         config = Config(rows, 128 if _tiles(problem, rows, 128) >= units * 2 // 3 else 64, 128, 1, 4, 3)
     tiles, split = _tiles(problem, config.rows, config.outputs), 1

@@ -74,7 +74,7 @@ M3 = top(
     ),
     vision_config=settings(
         "hidden_size=320 intermediate_size=256 num_attention_heads=4 num_hidden_layers=1 patch_size=14 image_size=56 "
-        "hidden_act=gelu layer_norm_eps=1e-5 rope_theta=10000.0",
+        "num_channels=3 hidden_act=gelu layer_norm_eps=1e-5 rope_theta=10000.0",
         img_token_compression_config={"spatial_merge_size": 2, "temporal_patch_size": 2},
     ),
 )
@@ -218,11 +218,12 @@ FAMILIES = {
         top(
             "KimiK25ForConditionalGeneration",
             "kimi_k25",
-            "media_placeholder_token_id=250",
+            "media_placeholder_token_id=250 projection_hidden_size=128",
             text_config=top(
                 "DeepseekV3ForCausalLM", "kimi_k2", **LATENT, quantization_config={"quant_method": "compressed-tensors"}
             ),
-            vision_config=KIMI_VISION | {"vt_intermediate_size": 256},
+            vision_config=KIMI_VISION
+            | settings("hidden_size=128 intermediate_size=256 num_hidden_layers=1 num_attention_heads=2"),
         ),
     ),
     "kimi_k3": Tiny(

@@ -69,7 +69,15 @@ def with_tokenizer(folder, bos=False):
     return folder
 
 
-def renamed(tensors, *pairs):
-    for pattern, replacement in pairs:
-        tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
-    return tensors
+def in_transformers(folder):
+    """Stock transformers' model of a plain checkpoint, in float32."""
+    import transformers
+
+    config, options = config_of(folder), {"dtype": torch.float32, "output_loading_info": True}
+    if config["model_type"] == "step3p5":  # It has a class for Step-3.7 only, which adds a vision tower.
+        vision = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 1, "image_size": 56}
+        options["config"] = transformers.Step3p7Config(text_config=config, vision_config=vision)
+    architecture = "Step3p7ForConditionalGeneration" if "config" in options else config["architectures"][0]
+    model, report = getattr(transformers, architecture).from_pretrained(folder, **options)
+    assert not [key for key in report["missing_keys"] if not re.search("vision|projector", key)]
+    return model

@@ -7,12 +7,18 @@ as JSON, in NIBBLEWISE_VLLM_ARGUMENTS.
 import itertools
 import json
 import os
+import signal
+import socket
 import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
 from quantizer import dequantize
+from tests.support.models import in_transformers
 
 ON_GPU = torch.cuda.is_available()
 INSIDE = Path(__file__).with_name("inside")
@@ -75,14 +81,10 @@ class Vllm:
 
     def gaps(self, model, variables=None, **engine):
         """Between vLLM's log-probabilities, of a prompt and of what it generates, and those of transformers."""
-        import transformers
-
         self.last = self.ask("log_probabilities", model, variables, **engine)
         assert "error" not in self.last, self.last["error"]
         plain = dequantize(model, self._folder / f"plain{next(self._numbers)}", dtype="float32")
-        kind = getattr(transformers, json.loads((plain / "config.json").read_text())["architectures"][0])
-        reference, report = kind.from_pretrained(plain, dtype=torch.float32, output_loading_info=True)
-        assert not report["missing_keys"]
+        reference = in_transformers(plain)
         ids = torch.tensor(self.last["ids"])
         with torch.no_grad():
             expected = reference(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
@@ -93,3 +95,28 @@ class Vllm:
     def close(self):
         self._process.stdin.close()
         self._process.wait()
+
+
+@contextmanager
+def serving(model):
+    """`vllm serve`, with no flag that concerns quantization. Gives its address."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = [
+        f"--{key.replace('_', '-')}" + ("" if value is True else f"={json.dumps(value).strip(chr(34))}")
+        for key, value in ENGINE.items()
+    ]
+    command = [PYTHON.with_name("vllm"), "serve", model, "--host=127.0.0.1", f"--port={port}", *flags]
+    server = subprocess.Popen(command, env=environment(model.parent), cwd=model.parent, start_new_session=True)
+    try:
+        for _ in range(600):
+            assert server.poll() is None, "vLLM stopped"
+            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()

@@ -13,28 +13,25 @@ from tests.support.sources import as_jang, stacked_as_mlx
 from .harness import ON_GPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
-# vLLM has no CPU classes or attention for these.
-NEEDS_A_GPU = ()
+ABSENT = {"STAND_IN_FOR_GPU_LIBRARIES": "1"}
 WITH_MTP = ("step3", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
 # Parameters that no checkpoint holds: the attention's optional scales.
 OPTIONAL = r"\.(_?[qkv]_scale|prob_scale)$"
 
 
-def families(*names):
-    return [pytest.param(name, marks=[pytest.mark.gpu] * (name in NEEDS_A_GPU)) for name in names]
-
-
 def check_loading(vllm, out, family="", stock=False):
+    if ON_GPU:
+        pytest.skip("loading is shown on the CPU, where what is absent has stand-ins")
     draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if family in WITH_MTP else {}
     variables = {"STAND_IN_FOR_STOCK_KERNELS": "1"} if stock else {"NIBBLEWISE_FP8_WEIGHT_ONLY": "1"}
-    result = vllm.ask("loading", out, variables, dtype="bfloat16", **draft)
+    result = vllm.ask("loading", out, variables | ABSENT, dtype="bfloat16", **draft)
     assert "error" not in result, result["error"]
     assert result["unread"] == []
     assert [name for name in result["unfilled"] if not re.search(OPTIONAL, name)] == []
     assert bool(result["served_by_us"]) != stock
 
 
-@pytest.mark.parametrize("family", families(*(name for name in FAMILIES if name != "gpt_oss")))
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
 def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
     chosen = {"mtp": "same"} if family in ("step3", "qwen3_5_moe", "glm5") else {}
     chosen |= {"vision": "same"} if family in ("minimax_m3", "qwen3_5") else {}
@@ -42,16 +39,30 @@ def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
     check_loading(vllm, out, family)
 
 
-@pytest.mark.parametrize("family", families(*(name for name in FAMILIES if "fp8" not in name)))
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "fp8" not in name])
 def test_a_standard_layout_loads(vllm, tmp_path, out, family):
     quantize(tiny_release(tmp_path, family), "mxfp4", out)
     check_loading(vllm, out, family, stock=True)
 
 
-@pytest.mark.parametrize("family", families("minimax_m3", "step3", "qwen3_5_moe", "gemma4"))
+@pytest.mark.parametrize("family", ["step3", "gemma4"])
 def test_log_probabilities(vllm, tmp_path, out, family):
     quantize(tiny_release(tmp_path, family), "rfa_s", out)
     assert vllm.gaps(out, language_model_only=True).max() < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "engine"),
+    [
+        ("qwen3_5", {"gdn_prefill_backend": "triton"}),
+        ("qwen3_5_moe", {"gdn_prefill_backend": "triton"}),
+        ("minimax_m3", {"block_size": 128}),
+    ],
+)
+def test_log_probabilities_of_families_with_16_bit_kernels(vllm, tmp_path, out, family, engine):
+    quantize(tiny_release(tmp_path, family), "rfa_s", out)
+    assert vllm.gaps(out, language_model_only=True, dtype="bfloat16", **engine).mean() < 0.04
 
 
 @pytest.mark.skipif(ON_GPU, reason="MLX is installed for the CPU tests")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from quantizer import Options, quantize
+from quantizer import Options, perplexity, quantize
 from schemes import all_schemes
-from tests.support.checkpoints import config_of, edit_json, rewrite, succeeds
-from tests.support.models import tiny
+from tests.support.checkpoints import config_of, edit_json, refused, rewrite, succeeds
+from tests.support.models import tiny, with_tokenizer
 
-from .harness import ON_GPU, Vllm
+from .harness import ON_GPU, Vllm, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 cpu_only = pytest.mark.skipif(ON_GPU, reason="needs two ranks, a download or the CPU's stand-ins")
@@ -154,3 +154,13 @@ def test_kept_fp8_experts_go_through_vllms_own_method(vllm, minimax, out):
     assert vllm.gaps(out, dtype="bfloat16").mean() < 0.1
     rewrite(out, lambda tensors: tensors.pop("model.layers.0.block_sparse_moe.experts.1.w2.weight_scale_inv"))
     assert "1.w2.weight_scale_inv" in vllm.ask("log_probabilities", out, dtype="bfloat16")["error"]
+
+
+@cpu_only
+def test_perplexity_of_a_running_server(vllm, tmp_path, out):
+    quantize(with_tokenizer(tiny(tmp_path / "source", "LlamaForCausalLM")), "rfa_s", out)
+    (text := tmp_path / "text").write_text("Pack my box with five dozen liquor jugs. " * 4)
+    with serving(out) as url:
+        served = perplexity(server=url, text=text, context=32)
+    assert served.perplexity == pytest.approx(perplexity(out, text=text, context=32).perplexity, rel=1e-4)
+    assert "no vLLM server answers" in refused("perplexity", "--server", url)

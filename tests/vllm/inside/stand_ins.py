@@ -69,7 +69,23 @@ def _route_sigmoid_as_one_group():
     CPURouter._compute_routing = compute
 
 
+def _name_absent_operations():
+    """Some modules look up a compiled operation when they are built, even if they then run plain torch."""
+
+    def absent(*_):
+        raise NotImplementedError("a compiled operation of vLLM has no stand-in")
+
+    for name in ("gelu_tanh_and_mul", "gelu_and_mul", "silu_and_mul", "silu_and_mul_with_clamp", "situ_and_mul"):
+        if not hasattr(torch.ops._C, name):
+            setattr(torch.ops._C, name, absent)
+
+
 def install():
+    _name_absent_operations()
+    if os.environ.get("STAND_IN_FOR_GPU_LIBRARIES"):
+        import absent_libraries
+
+        absent_libraries.install()
     if os.environ.get("STAND_IN_FOR_STOCK_KERNELS"):
         import stock_kernels
 

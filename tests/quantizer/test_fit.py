@@ -1,0 +1,125 @@
+"""--fit, --target-size and --target-bits."""
+
+import itertools
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantizer import Options, plan, quantize, verify
+from quantizer._calibrate.measurements import Measurements
+from quantizer._fit.allocate import Offer, allocate, least_size
+from quantizer._fit.cache import Workload, cache_bytes
+from quantizer._plan.inventory import take_inventory
+from quantizer._source.checkpoint import open_checkpoint
+from tests.support.checkpoints import refused, succeeds
+from tests.support.families import tiny_release
+from tests.support.tables import full_size
+
+STEP = {"sliding_window": 512, "layer_types": ["full_attention", *["sliding_attention"] * 3] * 12}
+K3 = {"linear_attn_config": {"num_heads": 96, "head_dim": 128}}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cards"),
+    [
+        ("MiniMax-M2.7", {}, "8xR9700"),
+        ("Step-3.5-Flash", STEP, "4 x r9700"),
+        pytest.param("Kimi-K3", K3, "16xMI308X", marks=pytest.mark.slow),
+    ],
+)
+def test_full_size_models_fit_their_cards(tmp_path, name, settings, cards):
+    report = plan(full_size(tmp_path, name, **settings), options=Options(fit=cards, context=200_000))
+    memory = report.memory_per_card
+    spare = memory["usable"] - memory["weights"] - memory["kv_cache"] - memory["overhead"]
+    assert spare >= 0 and "--max-model-len 200000" in report.serve[-1]
+    if name == "Kimi-K3":
+        assert {role.scheme for role in report.roles} == {"keep"}
+    else:
+        assert (
+            spare < 0.01 * memory["usable"]
+            and len({role.scheme for role in report.roles if role.role == "routed_expert"}) > 1
+        )
+    assert ("--enable-expert-parallel" in report.serve[-1]) == (name == "MiniMax-M2.7")
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "expected"),
+    [
+        ("qwen3_moe_fp8", 1, 100_000 * 2 * 256 * 2),  # grouped
+        ("qwen3_moe_fp8", 4, 100_000 * 2 * 128 * 2),  # with fewer heads than ranks
+        ("deepseek_v3", 4, 2 * 100_000 * 576 * 2),  # latent, without its MTP layer
+        ("gemma4", 1, (100_000 * 512 + (16 + 8192) * 256) * 2 * 2),  # global and sliding
+        ("qwen3_5_moe", 1, 100_000 * 2 * 256 * 2 + 4 * 128 * 128 * 4),  # full and linear
+    ],
+)
+def test_the_cache_of_each_kind_of_attention(tmp_path, family, tp, expected):
+    inventory = take_inventory(open_checkpoint(tiny_release(tmp_path, family)))
+    assert cache_bytes(inventory, tp, Workload(100_000, 1, 2)) == expected
+
+
+def test_what_would_fit_instead_does(tmp_path):
+    flags = "--model", full_size(tmp_path, "Qwen3-30B-A3B-Thinking-2507-FP8"), "--dry-run"
+    line = refused(*flags, "--fit", "16GB", "--context", 200_000)
+    context, cards = re.search(r"need [\d.]+ GiB more.*--context of (\d+) would fit, and (\d+) cards", line).groups()
+    assert "Memory per card" in succeeds(*flags, "--fit", "1x16GB", "--context", context).stdout
+    succeeds(*flags, "--fit", f"{cards}x16GB", "--context", 200_000)
+    refused(*flags, "--fit", "16GB", "--context", int(context) + 1000)
+
+
+def test_only_what_the_card_serves_is_used(tmp_path):
+    model = full_size(tmp_path, "Qwen3.6-27B")
+    for card, allowed in (
+        ("2xRTX4090", {"nvfp4", "mxfp4", "fp8_block", "fp8_channel"}),
+        ("2xR9700", {"fp8_block", "fp8_channel"}),
+    ):
+        report = plan(model, options=Options(fit=card, context=100_000, layout="compressed-tensors"))
+        assert {"keep"} < {role.scheme for role in report.roles} <= allowed | {"keep"}
+
+
+def test_a_target_size_is_met_on_disk(moe, out):
+    quantize(moe, output=out, options=Options(target_size="700kB"))
+    assert 620_000 < sum(path.stat().st_size for path in out.glob("*.safetensors")) <= 700_000 and verify(out, moe).ok
+
+
+def test_bits_go_where_the_sensitivity_is_and_flags_hold(dense, tmp_path):
+    names = [group.name for group in take_inventory(open_checkpoint(dense)).groups]
+    (tmp_path / "saved").write_bytes(
+        Measurements(sensitivity={name: 100.0 if ".1." in name else 1.0 for name in names}).to_bytes()
+    )
+    report = plan(dense, options=Options(target_bits=5, statistics=tmp_path / "saved", set={"attention": "keep"}))
+    chosen = [role for role in report.roles if role.role == "dense_mlp"]
+    assert 4.7 < sum(role.output_bytes for role in chosen) * 8 / sum(role.weights for role in chosen) <= 5
+    assert [report.tensors[f"model.layers.{n}.mlp.up_proj.weight"].scheme for n in range(2)] == ["rfi3", "rfi6"]
+    assert {role.scheme for role in report.roles if role.role == "attention"} == {"keep"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--fit", "2xVoodoo"], "R9700"),
+        (["--fit", "3x24GB", "--context", 9], "attention heads"),
+        (["--fit", "24GB", "--target-bits", 4], "only one of"),
+        (["--target-bits", 1], "the smallest schemes average"),
+        (["--target-size", "1kB"], "the smallest output is"),
+        (["--target-size", "big"], "not a size"),
+    ],
+)
+def test_bad_goals_are_explained(dense, flags, words):
+    assert words in refused("--model", dense, "--dry-run", *flags)
+
+
+offers = st.builds(Offer, st.integers(1, 20), st.integers(0, 20), st.none())
+
+
+@given(st.lists(st.lists(offers, min_size=1, max_size=3), min_size=1, max_size=4), st.integers(0, 30))
+def test_the_allocation_fits_and_no_single_change_improves_it(menus, room):
+    budget = least_size(menus) + room
+    chosen = allocate(menus, budget)
+    spare = budget - sum(offer.size for offer in chosen)
+    assert spare >= 0
+    for now, other in itertools.chain(
+        *(itertools.product([now], menu) for now, menu in zip(chosen, menus, strict=True))
+    ):
+        assert other.error >= now.error or other.size - now.size > spare

@@ -1,0 +1,29 @@
+"""Runs the command in a child that starts at once, so that a kill lands in the work and not in the imports."""
+
+import multiprocessing
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["quantizer._jobs.quantize", "quantizer._cli", "schemes._search.cpu", __name__])
+
+
+def _command(words, prepare):
+    from quantizer._cli import main
+    from quantizer._workers import units
+    from quantizer._writer import journal
+
+    journal.INTERVAL, units.UNIT_WEIGHTS = 0.01, 1 << 16
+    if prepare:
+        prepare()
+    main(words)
+
+
+def start(*words, prepare=None):
+    child = CONTEXT.Process(target=_command, args=([str(word) for word in words], prepare))
+    child.start()
+    return child
+
+
+def finish(*words, prepare=None):
+    child = start(*words, prepare=prepare)
+    child.join()
+    return child.exitcode

@@ -1,0 +1,33 @@
+"""Lets vLLM build, on a CPU, the models that only a GPU can run. Nothing here computes anything."""
+
+import importlib.machinery
+import sys
+from unittest.mock import MagicMock
+
+import torch
+
+ABSENT = ("cutlass", "cuda", "quack", "flashinfer", "tilelang")
+
+
+class Finder:
+    def find_spec(self, name, *_):
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in ABSENT else None
+
+    def create_module(self, spec):
+        return MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+def install():
+    from vllm.platforms.cpu import CpuPlatform
+
+    importlib.import_module("tvm_ffi")  # It would take the stand-in for CUDA for the real one.
+    sys.meta_path.append(Finder())
+    torch.cuda.Event = torch.cuda.Stream = MagicMock
+    CpuPlatform.check_and_update_config = staticmethod(lambda config: None)
+    choose = CpuPlatform.get_attn_backend_cls
+    CpuPlatform.get_attn_backend_cls = staticmethod(
+        lambda backend, attn_selector_config, **more: choose(backend, attn_selector_config._replace(use_sparse=False), **more)
+    )
