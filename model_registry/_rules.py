@@ -30,6 +30,8 @@ class Rule:
     transposed: bool = False
     # For stacked experts under a name that neither the server nor transformers reads.
     foreign: bool = False
+    # The server builds it in a way that the standard layouts' methods do not survive.
+    plugin_only: bool = False
     # Its rank in the family's file, which is the order of fused matrices.
     position: int = 0
 
@@ -51,7 +53,7 @@ def parse_rule(value: Any, position: int) -> Rule:
     for key, setting in settings.items():
         if key not in known:
             raise RegistryError(f"{key!r} is not one of {', '.join(known)}")
-        kind = {"split": list, "server": list, "transposed": bool, "foreign": bool}.get(key, str)
+        kind = {"split": list, "server": list, "transposed": bool, "foreign": bool, "plugin_only": bool}.get(key, str)
         if not isinstance(setting, kind):
             raise RegistryError(f"{key} must be a {kind.__name__}")
         choices = {"role": ROLES, "part": PARTS, "quantize": POLICIES}.get(key)

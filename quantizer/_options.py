@@ -19,7 +19,7 @@ class Options:
     revision: str | None = None
     tp: int | None = None
     expert_parallel: bool = False
-    shard_size: int | str = "5GB"
+    shard_size: int | str = "2GB"
 
     # What is measured first.
     calibrate: bool = False

@@ -99,7 +99,7 @@ def scaling(folder: Path) -> None:
         warm_up(work, "mxfp4_16", Options(device="cpu"))
         rates = []
         for threads in (1, cpu_count()):
-            source = write_minimax(work / f"source{threads}", max(1, threads // 8), min(256, 32 * threads), 1024)
+            source = write_minimax(work / f"source{threads}", max(1, threads // 2), min(256, 32 * threads), 1024)
             seconds, weights, _ = timed(source, "mxfp4_16", work, Options(device="cpu", threads=threads))
             rates.append(weights / seconds / 1e6)
     click.echo(

@@ -38,6 +38,8 @@ class StandardLayout(Layout):
         assert group.held is not None
         if not self.serves(group.held):
             return f"{self.name} has no way to describe {group.held.name} ({group.name})"
+        if group.target.rule.plugin_only:
+            return f"stock vLLM cannot build {group.name} quantized"
         if group.held != FP8_BLOCK:
             return None
         matrices = [member.matrix for member in group.members]

@@ -1,9 +1,11 @@
 """Reads rows of a checkpoint onto a device, through one reusable host buffer."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,15 +23,21 @@ class Arena:
     def __init__(self, pinned: bool) -> None:
         self._pinned, self._used = pinned, 0
         self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._views: dict[object, tuple[Tensor, np.ndarray]] = {}
 
-    def take(self, count: int) -> Tensor:
+    def take(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[Tensor, np.ndarray]:
+        """A tensor, and its bytes."""
+        count = math.prod(shape) * dtype.itemsize
         if self._used + count > len(self._buffer):
             # Earlier pieces keep the old buffer alive for as long as they need it.
             size = 1 << max(self._used + count - 1, 1 << 20).bit_length()
-            self._buffer, self._used = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned), 0
-        piece = self._buffer[self._used : self._used + count]
+            self._buffer, self._used, self._views = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned), 0, {}
+        # Remembered, since each call into torch hands Python's lock to another thread.
+        if (key := (self._used, dtype, shape)) not in self._views:
+            raw = self._buffer[self._used : self._used + count]
+            self._views[key] = raw.view(dtype).view(shape), raw.numpy()
         self._used += -(-count // 256) * 256
-        return piece
+        return self._views[key]
 
     def reset(self) -> None:
         self._used = 0
@@ -55,8 +63,8 @@ class Reader:
 
     def host(self, stored: Stored) -> Tensor:
         """The stored tensor, valid until the buffer is released."""
-        raw = self.arena.take(stored.nbytes)
-        view, done = raw.numpy().data, 0
+        tensor, raw = self.arena.take(DTYPES[stored.dtype], stored.shape)
+        view, done = raw.data, 0
         descriptor = os.open(self.paths[stored.file], os.O_RDONLY)
         try:
             while done < len(view):
@@ -66,7 +74,7 @@ class Reader:
                 done += count
         finally:
             os.close(descriptor)
-        return raw.view(DTYPES[stored.dtype]).view(stored.shape)
+        return tensor
 
     def rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
         """Contiguous float32 rows on the device, which the caller may overwrite."""

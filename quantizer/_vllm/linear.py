@@ -17,6 +17,8 @@ from . import loading
 from .served import Served
 
 _BALANCE = "weight_balance"
+# Kimi K3 pads this fused matrix with fewer than 16 rows that no checkpoint holds, and clears them in `weight`.
+_PADDED = "in_proj_qkvgfab"
 
 
 class Coverage:
@@ -44,8 +46,7 @@ class Coverage:
 
     @property
     def complete(self) -> bool:
-        # Kimi K3 pads one fused matrix with fewer than 16 rows that no checkpoint holds.
-        padding = 15 if self._layer.prefix.endswith("in_proj_qkvgfab") else 0
+        padding = 15 if self._layer.prefix.endswith(_PADDED) else 0
         return bool(self._marks[: len(self._marks) - padding].all())
 
 
@@ -78,6 +79,8 @@ class PackedLinearMethod(LinearMethodBase):
                 axes["input_dim"] = len(spec.shape) - 1
             set_weight_attrs(parameter, {"weight_loader": partial(self._load, layer, suffix), **axes})
             layer.register_parameter(plugin_suffix(self._scheme, suffix), parameter)
+        if layer.prefix.endswith(_PADDED) and not hasattr(layer, "weight"):
+            layer.weight = torch.empty(0)
 
     def _load(self, layer: Any, suffix: str, _parameter: Tensor, loaded: Tensor, shard_id: Any = None) -> None:
         """A scale cannot be checked or spread over the rows before the codes say how many there are."""

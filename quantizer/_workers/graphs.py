@@ -80,8 +80,8 @@ class Lane:
             for name, tensor in inputs.items():
                 graph.inputs[name].copy_(tensor, non_blocking=True)
             graph.graph.replay()
-            host = arena.take(len(graph.output)).copy_(graph.output, non_blocking=True)
+            host, data = arena.take(torch.uint8, tuple(graph.output.shape))
+            host.copy_(graph.output, non_blocking=True)
             done.record()
         done.synchronize()
-        data = host.numpy()
         return {name: data[place] for name, place in graph.places.items()}

@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import types
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -18,6 +20,7 @@ from .resources import Share
 from .units import UNIT_WEIGHTS, Outcome, Unit
 
 _RESTARTS = 2
+_starting = threading.Lock()
 
 
 class CrewLost(Exception):
@@ -38,7 +41,7 @@ class RemoteCrew(Protocol):
 class Team:
     """Sends each batch to the least busy crew or, with `owned_shards`, to its shard's owner."""
 
-    batch_weights = 32 * UNIT_WEIGHTS
+    batch_weights = 16 * UNIT_WEIGHTS
 
     def __init__(self, crews: Sequence[RemoteCrew], owned_shards: bool) -> None:
         self.capacity = self.open_shards = 2 * len(crews)
@@ -117,6 +120,13 @@ class ProcessCrew:
         self._sources, self._folder, self._share, self._restarts = sources, folder, share, restarts
         context = multiprocessing.get_context("spawn")
         self._process = ProcessPoolExecutor(1, context, _start_here, (sources, folder, share))
+        # Started without the caller's script, which would otherwise run again there unless it guards against that.
+        with _starting:
+            script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+            try:
+                self._process.submit(int)
+            finally:
+                sys.modules["__main__"] = script
 
     def run(self, batch: list[Unit]) -> list[Outcome]:
         try:

@@ -6,8 +6,17 @@ from pathlib import Path
 from .._options import Options
 from .cluster import Cluster
 from .crew import Crew, Pool
-from .resources import device_kind, shares
+from .resources import Share, device_kind, shares
 from .team import ProcessCrew, Team
+
+_WORTH_PROCESSES = 2 * 10**9  # weights; below that, starting them takes longer than the work
+_MOST_PROCESSES = 32
+
+
+def _in_pairs(share: Share) -> list[Share]:
+    """Many threads in one process spend their time handing Python's lock to each other."""
+    count = min(-(-share.threads // 2), _MOST_PROCESSES)
+    return [share._replace(threads=len(range(first, share.threads, count))) for first in range(count)]
 
 
 class Workforce:
@@ -17,13 +26,16 @@ class Workforce:
         kinds = sorted({device_kind(share.device) for share in self.shares})
         self.device_kind = self._cluster.device_kind if self._cluster else " + ".join(kinds)
 
-    def start(self, sources: Mapping[str, Path], folder: Path) -> Pool:
+    def start(self, sources: Mapping[str, Path], folder: Path, weights: int) -> Pool:
         sources, folder = {file: path.absolute() for file, path in sources.items()}, folder.absolute()
         if self._cluster:
             return self._cluster.team(sources, folder)
-        if len(self.shares) == 1:
-            return Crew(sources, folder, self.shares[0])
-        return Team([ProcessCrew(sources, folder, share) for share in self.shares], owned_shards=False)
+        crews = (
+            _in_pairs(self.shares[0]) if self.shares[0].device == "cpu" and weights > _WORTH_PROCESSES else self.shares
+        )
+        if len(crews) == 1:
+            return Crew(sources, folder, crews[0])
+        return Team([ProcessCrew(sources, folder, share) for share in crews], owned_shards=False)
 
     def close(self) -> None:
         if self._cluster:

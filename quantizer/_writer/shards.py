@@ -29,7 +29,7 @@ _SIDE_FILE_ROOM = 1 << 20
 
 def with_workforce(workforce: Workforce, staging: Staging) -> Executor:
     def execute(units: Sequence[Unit], supply: Supply, record: Record) -> None:
-        with closing(workforce.start(supply.paths, staging.files)) as pool:
+        with closing(workforce.start(supply.paths, staging.files, sum(unit.weights for unit in units))) as pool:
             drive(units, pool, supply, record)
 
     return execute

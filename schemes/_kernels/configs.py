@@ -89,11 +89,13 @@ def rule_of_thumb(problem: Problem, maker: str, units: int, dtype: torch.dtype) 
         wide = problem.inputs % 256 == 0 and problem.format.bits <= 4
         tall = _tiles(problem, rows, 64) >= (8 * units if problem.experts else units // 3)
         config = Config(rows, 64 if tall else 32, 256 if wide else 128, 1, 2, 3)
+    elif not problem.experts and _tiles(problem, rows, 64) < units:
+        config = Config(32, 64, 128, 1, 4, 3)
     else:
         config = Config(rows, 128 if _tiles(problem, rows, 128) >= units * 2 // 3 else 64, 128, 1, 4, 3)
     tiles, split = _tiles(problem, config.rows, config.outputs), 1
     # Enough programs to fill the card; the taller a tile, the more its partial sums cost.
-    wanted = units * (3 if config.rows <= 16 else 1.5)
+    wanted = 0 if problem.inputs <= 1024 else units * {8: 3, 16: 3, 32: 1.5, 64: 1}[config.rows]
     while not problem.experts and tiles * split < wanted and problem.inputs >= 2 * split * config.inputs and split < 8:
         split *= 2
     return config._replace(split=split if tiles <= MOST_SPLIT_TILES else 1)

@@ -20,7 +20,7 @@ from .tiles import dequantize_kernel
 
 class Tiles(NamedTuple):
     experts: Tensor
-    pairs: Tensor
+    pairs: Tensor | None  # None if each pair has a tile of its own
 
 
 def _constants(packed: Packed) -> tuple[Any, ...]:
@@ -120,6 +120,8 @@ def expert_problem(packed: Packed, chosen: Tensor, experts: int) -> Problem:
 
 
 def route(chosen: Tensor, experts: int, rows: int) -> Tiles:
+    if len(chosen) == 1:
+        return Tiles(chosen.flatten(), None)
     pairs = chosen.numel()
     count = min(pairs, pairs // rows + experts)
     tiles = Tiles(chosen.new_empty(count, dtype=torch.int32), chosen.new_empty(count * rows, dtype=torch.int32))

@@ -86,7 +86,7 @@ def product_kernel(
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)
         if slot < 0:
             return
-        out_row = tl.load(TilePairs + out_row)
+        out_row = tl.where(out_row % BM == 0, tile, -1) if TilePairs is None else tl.load(TilePairs + out_row)
         weight_row += slot.to(tl.int64) * N
     used = (out_row >= 0) & (out_row < rows)
     x_rows = X + (out_row // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K

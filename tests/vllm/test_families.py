@@ -15,8 +15,8 @@ from .harness import ON_GPU
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 ABSENT = {"STAND_IN_FOR_GPU_LIBRARIES": "1"}
 WITH_MTP = ("step3", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
-# Parameters that no checkpoint holds: the attention's optional scales.
-OPTIONAL = r"\.(_?[qkv]_scale|prob_scale)$"
+# Parameters that no checkpoint holds: the attention's optional scales, and the head that a draft borrows.
+OPTIONAL = r"\.(_?[qkv]_scale|prob_scale|shared_head\.head\.weight)$"
 
 
 def check_loading(vllm, out, family="", stock=False):
@@ -33,9 +33,10 @@ def check_loading(vllm, out, family="", stock=False):
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
 def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
+    """DeepSeek V4 keeps its FP8 attention here: vLLM's CPU class, unlike the others, renames any scale of it."""
     chosen = {"mtp": "same"} if family in ("step3", "qwen3_5_moe", "glm5") else {}
     chosen |= {"vision": "same"} if family in ("minimax_m3", "qwen3_5") else {}
-    quantize(tiny_release(tmp_path, family), "rfa_l" if "fp8" in family else "rfa_s", out, options=Options(set=chosen))
+    quantize(tiny_release(tmp_path, family), "rfa_l" if re.search("fp8|v4", family) else "rfa_s", out, options=Options(set=chosen))
     check_loading(vllm, out, family)
 
 

@@ -29,5 +29,7 @@ def install():
     CpuPlatform.check_and_update_config = staticmethod(lambda config: None)
     choose = CpuPlatform.get_attn_backend_cls
     CpuPlatform.get_attn_backend_cls = staticmethod(
-        lambda backend, attn_selector_config, **more: choose(backend, attn_selector_config._replace(use_sparse=False), **more)
+        lambda backend, attn_selector_config, **more: choose(
+            backend, attn_selector_config._replace(use_sparse=False), **more
+        )
     )
