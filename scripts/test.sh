@@ -6,7 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 TORCH=torch==2.13.0
-VLLM=vllm==0.33.0
+VLLM=${VLLM:-vllm==0.33.0}
 
 environment() {
     [[ -x $1/bin/uv ]] || { python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-compile "$TORCH" uv; }
@@ -14,7 +14,8 @@ environment() {
 
 # vLLM's official wheel on a CPU: without the packages and libraries that only a GPU needs.
 vllm_environment() {
-    [[ -e .venv-vllm/ready ]] && return
+    [[ -e .venv-vllm/$VLLM ]] && return
+    rm -rf .venv-vllm
     environment .venv-vllm
     local install=(.venv-vllm/bin/uv pip install --quiet --python .venv-vllm)
     "${install[@]}" --no-deps "$VLLM"
@@ -25,7 +26,7 @@ vllm_environment() {
     "${install[@]}" --no-deps 'torchvision==0.28.*'
     find .venv-vllm/lib/python3*/site-packages/torchvision -name _meta_registrations.py -exec sh -c 'rm "$0" && touch "$0"' {} \;
     find .venv-vllm/lib/python3*/site-packages/vllm -name '*.so' -delete
-    touch .venv-vllm/ready
+    touch ".venv-vllm/$VLLM"
 }
 
 # Without micromamba, the one test that runs llama.cpp's tools looks for them on the PATH.

@@ -36,7 +36,12 @@ def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
     """DeepSeek V4 keeps its FP8 attention here: vLLM's CPU class, unlike the others, renames any scale of it."""
     chosen = {"mtp": "same"} if family in ("step3", "qwen3_5_moe", "glm5") else {}
     chosen |= {"vision": "same"} if family in ("minimax_m3", "qwen3_5") else {}
-    quantize(tiny_release(tmp_path, family), "rfa_l" if re.search("fp8|v4", family) else "rfa_s", out, options=Options(set=chosen))
+    quantize(
+        tiny_release(tmp_path, family),
+        "rfa_l" if re.search("fp8|v4", family) else "rfa_s",
+        out,
+        options=Options(set=chosen),
+    )
     check_loading(vllm, out, family)
 
 
