@@ -60,6 +60,9 @@ class CompressedTensors(StandardLayout):
             if scheme in targets
         ]
         formats = {group["format"] for group in groups}
+        # vLLM takes a Kimi K3 that is labelled MXFP4 as a whole to have nothing quantized but its routed experts.
+        if {target.expert is None for target in targets.get(MXFP4, ())} == {True, False}:
+            formats.add("mixed-precision")
         return {
             "quant_method": "compressed-tensors",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",

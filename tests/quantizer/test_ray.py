@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes, on the loopback interface."""
 
 import itertools
+import time
 
 import pytest
 
@@ -36,10 +37,13 @@ def test_the_bytes_are_the_same_when_a_node_is_killed_midway(nodes, moe, tmp_pat
     )
 
     def fatal(crew, batch):
-        if len(set(writers)) == 2 and second.node_id[:8] in crew.name and next(calls) == 0:
-            started.remove_node(second, allow_graceful=False)
         outcomes = run(crew, batch)
         writers.append(crew)
+        if second.node_id[:8] in crew.name and next(calls) == 0:
+            started.remove_node(second, allow_graceful=False)
+            for _ in range(600):  # Its worker outlives it by a moment, and this batch is never reported.
+                run(crew, batch)
+                time.sleep(0.1)
         return outcomes
 
     monkeypatch.setattr(cluster._RayCrew, "run", fatal)

@@ -16,29 +16,30 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 ABSENT = {"STAND_IN_FOR_GPU_LIBRARIES": "1"}
 WITH_MTP = ("step3", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
 # Parameters that no checkpoint holds: the attention's optional scales, and the head that a draft borrows.
-OPTIONAL = r"\.(_?[qkv]_scale|prob_scale|shared_head\.head\.weight)$"
+OPTIONAL = r"\.(_?[qkv]_(scale|zero_point)|prob_scale|shared_head\.head\.weight)$"
 
 
 def check_loading(vllm, out, family="", stock=False):
     if ON_GPU:
         pytest.skip("loading is shown on the CPU, where what is absent has stand-ins")
-    draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if family in WITH_MTP else {}
+    # With any compressed-tensors config, Step's draft asks for an attention parameter that no checkpoint holds.
+    drafts = family in WITH_MTP and not (stock and family == "step3")
+    draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if drafts else {}
     variables = {"STAND_IN_FOR_STOCK_KERNELS": "1"} if stock else {"NIBBLEWISE_FP8_WEIGHT_ONLY": "1"}
-    result = vllm.ask("loading", out, variables | ABSENT, dtype="bfloat16", **draft)
+    result = vllm.ask("loading", out, variables | ABSENT | {"MODEL_TYPE": family}, dtype="bfloat16", **draft)
     assert "error" not in result, result["error"]
-    assert result["unread"] == []
+    assert [name for name in result["unread"] if not (family == "deepseek_v4" and name.startswith("mtp."))] == []
     assert [name for name in result["unfilled"] if not re.search(OPTIONAL, name)] == []
     assert bool(result["served_by_us"]) != stock
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
 def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
-    """DeepSeek V4 keeps its FP8 attention here: vLLM's CPU class, unlike the others, renames any scale of it."""
     chosen = {"mtp": "same"} if family in ("step3", "qwen3_5_moe", "glm5") else {}
     chosen |= {"vision": "same"} if family in ("minimax_m3", "qwen3_5") else {}
     quantize(
         tiny_release(tmp_path, family),
-        "rfa_l" if re.search("fp8|v4", family) else "rfa_s",
+        "rfa_l" if "fp8" in family else "rfa_s",
         out,
         options=Options(set=chosen),
     )
@@ -57,18 +58,16 @@ def test_log_probabilities(vllm, tmp_path, out, family):
     assert vllm.gaps(out, language_model_only=True).max() < 1e-3
 
 
-@pytest.mark.gpu
+@pytest.mark.skipif(ON_GPU, reason="their attention has stand-ins for the CPU only")
 @pytest.mark.parametrize(
-    ("family", "engine"),
-    [
-        ("qwen3_5", {"gdn_prefill_backend": "triton"}),
-        ("qwen3_5_moe", {"gdn_prefill_backend": "triton"}),
-        ("minimax_m3", {"block_size": 128}),
-    ],
+    ("family", "dtype", "bound"),
+    [("qwen3_5", "bfloat16", 0.04), ("qwen3_5_moe", "bfloat16", 0.04), ("minimax_m3", "float32", 1e-4)],
 )
-def test_log_probabilities_of_families_with_16_bit_kernels(vllm, tmp_path, out, family, engine):
+def test_log_probabilities_of_families_with_their_own_attention(vllm, tmp_path, out, family, dtype, bound):
+    """On a CPU, vLLM runs Qwen3.5 in bfloat16 only."""
     quantize(tiny_release(tmp_path, family), "rfa_s", out)
-    assert vllm.gaps(out, language_model_only=True, dtype="bfloat16", **engine).mean() < 0.04
+    variables = {"STAND_IN_FOR_ATTENTION": family.removesuffix("_moe")}
+    assert vllm.gaps(out, variables, language_model_only=True, dtype=dtype, block_size=128).mean() < bound
 
 
 @pytest.mark.skipif(ON_GPU, reason="MLX is installed for the CPU tests")

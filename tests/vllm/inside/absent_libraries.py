@@ -1,6 +1,7 @@
 """Lets vLLM build, on a CPU, the models that only a GPU can run. Nothing here computes anything."""
 
 import importlib.machinery
+import os
 import sys
 from unittest.mock import MagicMock
 
@@ -27,6 +28,22 @@ def install():
     sys.meta_path.append(Finder())
     torch.cuda.Event = torch.cuda.Stream = MagicMock
     CpuPlatform.check_and_update_config = staticmethod(lambda config: None)
+    accept_sparse_attention()
+    if os.environ.get("MODEL_TYPE") == "deepseek_v4":
+        _name_deepseek_v4_tensors_as_on_a_gpu()
+
+
+def _name_deepseek_v4_tensors_as_on_a_gpu():
+    """vLLM's CPU class renames every `weight_scale`, which its classes for NVIDIA and AMD do not."""
+    from vllm.models.deepseek_v4.cpu import model as on_cpu
+    from vllm.models.deepseek_v4.nvidia.model import _make_deepseek_v4_weights_mapper as mapper
+
+    on_cpu.DeepseekV4ForCausalLM.hf_to_vllm_mapper = mapper("fp4")
+
+
+def accept_sparse_attention():
+    from vllm.platforms.cpu import CpuPlatform
+
     choose = CpuPlatform.get_attn_backend_cls
     CpuPlatform.get_attn_backend_cls = staticmethod(
         lambda backend, attn_selector_config, **more: choose(

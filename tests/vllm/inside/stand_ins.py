@@ -99,3 +99,7 @@ def install():
     operations.prepack_moe_weight = lambda source, target, _isa: target.copy_(source)
     operations.greedy_argmax = operations.fused_gumbel_argmax = lambda logits, *_: logits.argmax(-1).flatten()
     _route_sigmoid_as_one_group()
+    if family := os.environ.get("STAND_IN_FOR_ATTENTION"):
+        import special_attention
+
+        getattr(special_attention, f"install_{family}")()

@@ -6,6 +6,7 @@ activations unquantized.
 
 import importlib
 import pkgutil
+import re
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,7 @@ BACKENDS = {
     "select_fp8_moe_backend": fp8.Fp8MoeBackend.TRITON,
     "select_nvfp4_moe_backend": nvfp4.NvFp4MoeBackend.EMULATION,
     "select_mxfp4_moe_backend": mxfp4.Mxfp4MoeBackend.EMULATION,
+    "select_deepseek_v4_mxfp4_moe_backend": mxfp4.Mxfp4MoeBackend.EMULATION,
 }
 
 
@@ -63,10 +65,7 @@ def nothing(*_):
 
 def install():
     for found in pkgutil.walk_packages(quantization.__path__, f"{quantization.__name__}.", onerror=nothing):
-        family, leaf = found.name.split(".")[4], found.name.rpartition(".")[2]
-        if family not in ("compressed_tensors", "quark") or not leaf.endswith(
-            ("w4a4_mxfp4", "w4a4_nvfp4", "w8a8_fp8", "ocp_mx", "quark_moe")
-        ):
+        if not re.search(r"(w4a4_(mx|nv)fp4|w8a8_fp8|ocp_mx|quark_moe|quantization\.mxfp4)$", found.name):
             continue
         module = importlib.import_module(found.name)
         for name, value in list(vars(module).items()):
