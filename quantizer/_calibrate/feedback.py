@@ -13,7 +13,7 @@ from schemes._search.encode import encode
 from .._evaluate.runner import Runner
 from .._plan.inventory import Group, Inventory
 from .._plan.tasks import Convert
-from .._source.reader import Reader
+from .._source.reader import OpenFiles, Reader
 from .._workers.checks import squared_sums
 from .._workers.output import Output, as_bytes
 from .._workers.statistics import StatisticsCache
@@ -80,7 +80,8 @@ class FeedbackPass:
             first = firsts[unit.task.matrix.name]
             own = slice(first + unit.start, first + unit.stop)
             sums = squared_sums(norms[:, own], unit.task, self._reader)
-            with closing(Output(self._folder / unit.output_file)) as output:
+            with closing(OpenFiles()) as files:
+                output = Output(self._folder / unit.output_file, files)
                 output.write_rows(
                     unit.task, unit.start, {s: as_bytes(t[own] if t.ndim == 2 else t) for s, t in tensors.items()}
                 )

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._plan.inventory import Group
@@ -14,6 +15,8 @@ from .probe import Probe
 _EXPERT_TOKENS = 4096  # those with the largest routing weights
 # Heavy, because the text that a model meets is never the text that it was calibrated on.
 _DAMPING, _EXPERT_DAMPING = 0.15, 0.4
+_DOWN_DAMPING, _TOKENS_PER_DOWN_COLUMN = 0.6, 8
+_HUGE = 30  # times the median token's size
 
 
 def _shrunk(moments: Tensor, tokens: int, prior: Tensor, damping: float = _DAMPING) -> Tensor:
@@ -22,6 +25,18 @@ def _shrunk(moments: Tensor, tokens: int, prior: Tensor, damping: float = _DAMPI
     moments = moments * ((1 - share) / moments.diagonal().mean().clamp(min=1e-30))
     (moments if prior.ndim == 2 else moments.diagonal()).add_(prior, alpha=share)
     return moments
+
+
+def _of_down(x: Tensor) -> Tensor | None:
+    """An expert's inner values are sparse, so only many tokens, or huge ones, say anything about other text."""
+    if not len(x):
+        return None
+    sizes = x.norm(dim=1, keepdim=True)
+    excess = (sizes / (_HUGE * sizes.median()).clamp(min=1e-30)).clamp_(min=1)
+    if len(x) < _TOKENS_PER_DOWN_COLUMN * x.shape[1] and excess.max() == 1:
+        return None
+    x = x / excess  # Or the other tokens would pay any price for these.
+    return _shrunk(x.T @ x, len(x), x.new_ones(x.shape[1]), _DOWN_DAMPING)
 
 
 class Hessians:
@@ -46,13 +61,15 @@ class Hessians:
         """`importance` has a mean of 1, and so has the result's diagonal."""
         if group in self._moments:
             return _shrunk(self._moments.pop(group), self._tokens[group], importance)
-        # An expert's down projection sees few and sparse inputs, and feedback from them raises the error on other text.
-        if not shares_layer_input(group) or not self._routed:
+        if (expert := group.target.expert) is None or not self._routed:
             return None
         inputs, experts, weights = self._all_routed
-        tokens, slots = experts.eq(group.target.expert or 0).nonzero(as_tuple=True)
+        tokens, slots = experts.eq(expert).nonzero(as_tuple=True)
         routing, order = weights[tokens, slots].float().sort(descending=True, stable=True)
-        x = inputs[tokens[order[:_EXPERT_TOKENS]]] * routing[:_EXPERT_TOKENS, None]
+        x, routing = inputs[tokens[order[:_EXPERT_TOKENS]]], routing[:_EXPERT_TOKENS, None]
+        if not shares_layer_input(group):
+            return _of_down(self._probe.inner(F.linear(x, self._probe.experts.gate_up_proj[expert])) * routing)
+        x = x * routing
         return _shrunk(x.T @ x, len(x), _shrunk(self._layer_moments, len(inputs), importance), _EXPERT_DAMPING)
 
     @cached_property

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from model_registry._patterns import ranges
-from schemes import Scheme, all_schemes
+from schemes import all_schemes
 
 from .._errors import QuantizeError
 from .._layouts import Layout
@@ -14,7 +14,7 @@ from .._plan.inventory import Group, Inventory
 from .._plan.parallel import Splits
 from .allocate import Offer, allocate, least_size
 from .goals import OVERHEAD, Goal, OnCards, goal_of
-from .menus import Item, build_menus, items_of
+from .menus import Item, build_menus, items_of, outstanding_experts
 
 _MOST_CARDS = 128
 _LOW_BITS = 4.0
@@ -32,7 +32,8 @@ class Fit:
 def fit(
     inventory: Inventory, decided: Collection[Group], layout: Layout, options: Options, sensitivity: Mapping[str, float]
 ) -> Fit:
-    goal, items = goal_of(inventory, options), items_of(inventory, decided)
+    apart = outstanding_experts(inventory, sensitivity) if layout.needs_plugin else set()
+    goal, items = goal_of(inventory, options), items_of(inventory, decided, apart)
     free = [group for item in items for group in item]
     if not free:
         raise QuantizeError("the flags leave no matrix to choose a scheme for; drop some --set or --exclude")
@@ -63,7 +64,7 @@ def fit(
     bits = sum(group.bytes_in(group.held) for group in free) * 8 / sum(group.weights for group in free)
     if bits < _LOW_BITS and any(group.asked for group in free):
         inventory.notes.append(f"only {bits:.2f} bits a weight fit, which costs accuracy; check the perplexity")
-    allocation = _describe(items, [item[0].asked for item in items])
+    allocation = _describe(items, apart)
     if not isinstance(goal, OnCards):
         return Fit(allocation)
     memory = {"weights": int(goal.weights(inventory.groups)), "kv_cache": goal.cache, "overhead": OVERHEAD}
@@ -71,8 +72,9 @@ def fit(
     return Fit(allocation, memory, tuple(goal.serve_flags()), goal.cards.number, goal.expert_parallel)
 
 
-def _describe(items: Sequence[Item], schemes: Sequence[Scheme | None]) -> tuple[str, ...]:
+def _describe(items: Sequence[Item], apart: Collection[Group]) -> tuple[str, ...]:
     layers: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for item, scheme in zip(items, schemes, strict=True):
-        layers[item[0].target.server_names[0], scheme.name if scheme else "keep"].append(item[0].target.place.layer)
+    for group, *_ in items:
+        module = group.target.server_names[0] + (f".{group.target.expert}" if group in apart else "")
+        layers[module, group.asked.name if group.asked else "keep"].append(group.target.place.layer)
     return tuple(f"{module}: {scheme} in layers {ranges(own)}" for (module, scheme), own in sorted(layers.items()))

@@ -20,6 +20,8 @@ _BY_ROLE = {"routed_expert": 2.0, "dense_mlp": 1.5, "shared_expert": 0.7, "atten
 _OUTPUT_SIDE = 0.6
 # Balancing and rotation lower the output error at the same weight error.
 _UNROTATED = 1.3
+# Times the layer's mean. Among many experts, that is common and follows the sample, so it must also be a large share.
+_OUTSTANDING, _MOST_COMPARED = 4, 64
 
 Item = list[Group]
 Sizer = Callable[[Group, Scheme | None], float]
@@ -32,14 +34,27 @@ def typical_error(scheme: Scheme) -> float:
     return float(f"{errors.square().sum() / weights.square().sum():.2g}") * (1 if scheme.rotated else _UNROTATED)
 
 
-def items_of(inventory: Inventory, decided: Collection[Group]) -> list[Item]:
-    """Each fused group, and each layer's routed experts together."""
+def items_of(inventory: Inventory, decided: Collection[Group], apart: Collection[Group]) -> list[Item]:
+    """Each fused group, each layer's routed experts together, and each expert that stands `apart`."""
     items: dict[object, Item] = defaultdict(list)
     for group in inventory.groups:
-        by_role = all(target.rule.quantize == "by_role" for _, target in group.members)
-        if group not in decided and by_role and group.target.role in _BY_ROLE:
-            items[group if group.target.expert is None else group.target.place.prefix].append(group)
+        target, by_role = group.target, all(target.rule.quantize == "by_role" for _, target in group.members)
+        if group not in decided and by_role and target.role in _BY_ROLE:
+            together = target.place.prefix, target.expert if group in apart else None
+            items[group if target.expert is None else together].append(group)
     return list(items.values())
+
+
+def outstanding_experts(inventory: Inventory, measured: Mapping[str, float]) -> set[Group]:
+    """Those that matter far more than their layer's others, as one does that every token visits."""
+    found = set()
+    for groups in inventory.expert_layers().values() if measured else ():
+        sums: dict[int | None, float] = defaultdict(float)
+        for group in groups:
+            sums[group.target.expert] += measured.get(group.name, 0.0)
+        least = _OUTSTANDING * sum(sums.values()) / min(len(sums), _MOST_COMPARED)
+        found |= {group for group in groups if sums[group.target.expert] > least}
+    return found
 
 
 def _sensitivities(items: Sequence[Item], measured: Mapping[str, float]) -> list[float]:

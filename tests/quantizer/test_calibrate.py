@@ -11,10 +11,13 @@ from safetensors.torch import load_file
 import quantizer
 from quantizer import Options, dequantize, perplexity, quantize, verify
 from quantizer._calibrate.feedback import FeedbackPass
+from quantizer._calibrate.hessians import _of_down
 from quantizer._calibrate.imatrix import read_imatrix
 from quantizer._calibrate.tokens import calibration_sample
 from quantizer._plan.inventory import take_inventory
 from quantizer._source.checkpoint import open_checkpoint
+from schemes import get_scheme
+from schemes._search.encode import Guidance, encode
 from tests.support.checkpoints import cli, config_of, contents, load, refused, succeeds, write
 from tests.support.models import in_transformers, saved, with_tokenizer
 
@@ -82,6 +85,17 @@ def test_a_super_expert_is_kept_or_its_cost_is_told(mixtral, text, tmp_path, out
     assert load(out)[f"{EXPERTS.format(1, 5)}.w2.weight"].dtype == torch.bfloat16
     standard = succeeds("--model", mixtral, "--scheme", "mxfp4", "--statistics", tmp_path / "saved", "--dry-run")
     assert "compressed-tensors" in standard.stdout and "keeping their layers would cost" in standard.stderr
+
+
+def test_an_experts_huge_tokens_are_protected_at_little_cost_to_the_rest():
+    inner, weights, scheme = torch.randn(300, 128), torch.randn(64, 128), get_scheme("mxfp4")
+    assert _of_down(inner) is None
+    inner[:4] = 1e4 * torch.randn(128)
+    plain, fed = (
+        inner @ (scheme.decode(encode(scheme, weights.clone(), Guidance(hessian=hessian)).tensors) - weights).T
+        for hessian in (None, _of_down(inner))
+    )
+    assert fed[:4].norm() < 0.3 * plain[:4].norm() and fed[4:].norm() < 1.15 * plain[4:].norm()
 
 
 def test_experts_that_see_no_token_fall_back(tmp_path, text, out):

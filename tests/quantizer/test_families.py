@@ -10,7 +10,8 @@ from quantizer import Options, dequantize, plan, quantize, verify
 from quantizer._source.checkpoint import open_checkpoint
 from quantizer._source.reader import Reader
 from tests.support.checkpoints import config_of, load, planned, refused, relative_error, same_bytes, write
-from tests.support.families import FAMILIES, shrunk, tiny_release
+from tests.support.families import shrunk, tiny_release
+from tests.support.family_configs import FAMILIES
 from tests.support.models import SETTINGS, tiny
 from tests.support.tables import NAMES, full_size
 

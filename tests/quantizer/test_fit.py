@@ -13,7 +13,7 @@ from quantizer._fit.allocate import Offer, allocate, least_size
 from quantizer._fit.cache import Workload, cache_bytes
 from quantizer._plan.inventory import take_inventory
 from quantizer._source.checkpoint import open_checkpoint
-from tests.support.checkpoints import refused, succeeds
+from tests.support.checkpoints import decoder, refused, succeeds, write
 from tests.support.families import tiny_release
 from tests.support.tables import full_size
 
@@ -93,6 +93,17 @@ def test_bits_go_where_the_sensitivity_is_and_flags_hold(dense, tmp_path):
     assert 4.7 < sum(role.output_bytes for role in chosen) * 8 / sum(role.weights for role in chosen) <= 5
     assert [report.tensors[f"model.layers.{n}.mlp.up_proj.weight"].scheme for n in range(2)] == ["rfi3", "rfi6"]
     assert {role.scheme for role in report.roles if role.role == "attention"} == {"keep"}
+
+
+def test_an_expert_that_matters_far_more_gets_its_own_scheme(tmp_path):
+    source = write(tmp_path / "source", *decoder(experts=8))
+    names = [group.name for group in take_inventory(open_checkpoint(source)).groups]
+    measured = {name: 300.0 if re.search(r"layers\.1\..*experts\.5\.", name) else 1.0 for name in names}
+    (tmp_path / "saved").write_bytes(Measurements(sensitivity=measured).to_bytes())
+    report = plan(source, options=Options(target_bits=5, statistics=tmp_path / "saved", set={"attention": "keep"}))
+    schemes = [report.tensors[f"model.layers.1.block_sparse_moe.experts.{n}.w1.weight"].scheme for n in range(8)]
+    assert schemes.pop(5) == "rfi8" and len(set(schemes)) == 1 and "rfi8" not in schemes
+    assert any("experts.5: rfi8 in layers 1" in line for line in report.allocation)
 
 
 @pytest.mark.parametrize(

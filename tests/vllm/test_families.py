@@ -6,7 +6,8 @@ import pytest
 
 from quantizer import Options, quantize
 from tests.support.checkpoints import write
-from tests.support.families import FAMILIES, tiny_release
+from tests.support.families import tiny_release
+from tests.support.family_configs import FAMILIES
 from tests.support.models import saved, tiny
 from tests.support.sources import as_jang, stacked_as_mlx
 
