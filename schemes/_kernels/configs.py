@@ -81,12 +81,12 @@ def rule_of_thumb(problem: Problem, maker: str, units: int, dtype: torch.dtype) 
     if not problem.experts and problem.rows > 128:
         return DEQUANTIZE
     rows = problem.expert_rows if problem.experts else min(max(problem.rows, 8), 64)
+    wide = problem.inputs % 256 == 0 and problem.format.bits <= 4
     if maker != "nvidia" or dtype == torch.float32:
         config = Config(max(rows, 16), 64 if maker != "nvidia" else 32, 128 if maker != "nvidia" else 64, 1, 4, 2)
-    elif rows == 16 and not problem.experts and problem.outputs >= 96 * units:
-        config = Config(rows, 128, 128, 1, 2, 3)
+    elif rows == 16 and not problem.experts:
+        config = Config(rows, 128 if problem.outputs >= 96 * units else 64, 256 if wide else 128, 1, 4, 3)
     elif rows <= 16:
-        wide = problem.inputs % 256 == 0 and problem.format.bits <= 4
         tall = _tiles(problem, rows, 64) >= (8 * units if problem.experts else units // 3)
         config = Config(rows, 64 if tall else 32, 256 if wide else 128, 1, 2, 3)
     elif not problem.experts and _tiles(problem, rows, 64) < units:
@@ -95,7 +95,8 @@ def rule_of_thumb(problem: Problem, maker: str, units: int, dtype: torch.dtype) 
         config = Config(rows, 128 if _tiles(problem, rows, 128) >= units * 2 // 3 else 64, 128, 1, 4, 3)
     tiles, split = _tiles(problem, config.rows, config.outputs), 1
     # Enough programs to fill the card; the taller a tile, the more its partial sums cost.
-    wanted = 0 if problem.inputs <= 1024 else units * {8: 3, 16: 3, 32: 1.5, 64: 1}[config.rows]
+    short = problem.inputs <= (1024 if config.rows <= 16 else 1536)
+    wanted = 0 if short else units * {8: 3, 16: 1.4 if config.inputs == 256 else 3, 32: 1.5, 64: 1}[config.rows]
     while not problem.experts and tiles * split < wanted and problem.inputs >= 2 * split * config.inputs and split < 8:
         split *= 2
     return config._replace(split=split if tiles <= MOST_SPLIT_TILES else 1)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .hadamard import hadamard32
+from .overlap import admit_next, await_inputs
 
 
 @triton.jit
@@ -36,11 +37,14 @@ def _gated(
 def input_kernel(
     X: tl.tensor, Out: tl.tensor, Balance: tl.tensor, Experts: tl.tensor, Slots: tl.tensor, K: tl.constexpr,
     KIND: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr, BETA: tl.constexpr, RUNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row a program. With `Slots`, a row is an expert's: it has its own balance, or belongs to another bank."""
     row = tl.program_id(0).to(tl.int64)
     column = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * 32 + tl.arange(0, 32)[None, :]
     inside, slot = column < K, 0
+    admit_next(OVERLAP)
+    await_inputs(OVERLAP)
     if Slots is not None:
         expert = tl.load(Experts + row)
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)

@@ -29,5 +29,10 @@ def has_warp_groups(device: torch.device) -> bool:
 
 
 @cache
+def overlaps(device: torch.device) -> bool:
+    return vendor(device) == "nvidia" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@cache
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

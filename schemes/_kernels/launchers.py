@@ -11,7 +11,7 @@ from torch import Tensor
 from .activation import Activation
 from .configs import MOST_SPLIT_TILES, Config, Problem, config_for, row_class
 from .inputs import input_kernel
-from .launch import INTERPRETED, has_warp_groups, vendor
+from .launch import INTERPRETED, has_warp_groups, overlaps, vendor
 from .packed import PANEL_COLUMNS, Packed, format_of, in_panels
 from .product import product_kernel
 from .routing import combine_kernel, route_kernel
@@ -27,6 +27,10 @@ def _constants(packed: Packed) -> tuple[Any, ...]:
     format, (_, rows, words) = format_of(packed.scheme), packed.codes.shape
     panels = packed.columns // PANEL_COLUMNS if in_panels(format.bits, rows, packed.columns) else 0
     return packed.columns, panels, words, packed.scales.shape[2], *format
+
+
+def _overlap(x: Tensor) -> dict[str, bool]:
+    return {"OVERLAP": True, "launch_pdl": True} if overlaps(x.device) else {"OVERLAP": False}
 
 
 def _instruction_run(packed: Packed, config: Config, x: Tensor) -> int:
@@ -70,6 +74,7 @@ def prepare_input(
         *(activation or (None, 0, 0, 0)),
         runs,
         num_warps=1 if runs <= 8 else 4,
+        **_overlap(x),
     )
     return out
 
@@ -95,7 +100,7 @@ def product(
     product_kernel[count, 1, split](
         x, *packed[:3], bias, out, partials, arrivals if split > 1 else None, *(tiles or (None, None)), slots,
         rows, outputs, rows // len(x), *_constants(packed), *config[:3], split, _instruction_run(packed, config, x),
-        vendor(x.device), num_warps=config.warps, num_stages=config.stages,
+        vendor(x.device), num_warps=config.warps, num_stages=config.stages, **_overlap(x),
     )  # fmt: skip
     return out
 
@@ -126,7 +131,9 @@ def route(chosen: Tensor, experts: int, rows: int) -> Tiles:
     count = min(pairs, pairs // rows + experts)
     tiles = Tiles(chosen.new_empty(count, dtype=torch.int32), chosen.new_empty(count * rows, dtype=torch.int32))
     block = 128 if pairs <= 128 else 1024
-    route_kernel[(experts,)](chosen, *tiles, pairs, count, rows, block, num_warps=1 if block == 128 else 4)
+    route_kernel[(experts,)](
+        chosen, *tiles, pairs, count, rows, block, num_warps=1 if block == 128 else 4, **_overlap(chosen)
+    )
     return tiles
 
 
@@ -157,6 +164,6 @@ def routed_experts(
         multiply(activated, packed, slots, results)
     out, block = torch.empty_like(x), 256
     combine_kernel[tokens, triton.cdiv(width, block)](
-        results, weights, chosen, local, out, width, top, triton.next_power_of_2(top), block
+        results, weights, chosen, local, out, width, top, triton.next_power_of_2(top), block, **_overlap(x)
     )
     return out

@@ -3,25 +3,29 @@
 import triton
 import triton.language as tl
 
+# A selector with its top bit set copies the sign of the byte that it picks, which for a distance is 0. So each
+# permute answers for its own half of the table, and gives nothing for the other.
 # The two lane masks have no bit in common. Mixing them in keeps the assembler from seeing constants, which it
-# would rebuild before each use.
+# would rebuild before each use, and keeps the sums off the busy integer unit.
 _EIGHT_BYTES = """
-    .reg .b32 low, side, a, b, first, second, scale, offset, r0, r1, r2, r3, t0, t2;
+    .reg .b32 own, other, a, b, first, second, scale, offset, r0, r1, r2, r3, t0, t2, side, opposite;
     mov.u32 a, %lanemask_eq;
     mov.u32 b, %lanemask_lt;
     lop3.b32 t0, a, b, $10, 0xEA;
     lop3.b32 t2, a, b, $12, 0xEA;
-    and.b32 low, $8, 0x77777777;
-    shr.u32 side, $8, 1;
-    lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;
-    prmt.b32 a, t0, $11, low;
-    prmt.b32 b, t2, $13, low;
-    prmt.b32 first, a, b, side;
-    shr.u32 low, low, 16;
-    shr.u32 side, side, 16;
-    prmt.b32 a, t0, $11, low;
-    prmt.b32 b, t2, $13, low;
-    prmt.b32 second, a, b, side;
+    lop3.b32 side, a, b, $15, 0xEA;
+    neg.s32 opposite, side;
+    xor.b32 other, $8, 0x88888888;
+    prmt.b32 a, t0, $11, $8;
+    prmt.b32 b, t2, $13, other;
+    mad.lo.s32 first, a, side, $14;
+    mad.lo.s32 first, b, opposite, first;
+    shr.u32 own, $8, 16;
+    shr.u32 other, other, 16;
+    prmt.b32 a, t0, $11, own;
+    prmt.b32 b, t2, $13, other;
+    mad.lo.s32 second, a, side, $14;
+    mad.lo.s32 second, b, opposite, second;
 """
 _PAIRS = (("r0", "first", "0x4140"), ("r1", "first", "0x4342"), ("r2", "second", "0x4140"), ("r3", "second", "0x4342"))
 _RESULTS = "".join(f"mov.b32 {{${2 * i}, ${2 * i + 1}}}, r{i};" for i in range(4))
@@ -43,7 +47,7 @@ _TO_FLOAT16 = tl.constexpr(
     )
     + f"{_RESULTS}}}"
 )
-_OPERANDS = tl.constexpr("=h,=h,=h,=h,=h,=h,=h,=h,r,f,r,r,r,r")
+_OPERANDS = tl.constexpr("=h,=h,=h,=h,=h,=h,=h,=h,r,f,r,r,r,r,r,r")
 _EIGHT_BFLOAT16, _EIGHT_FLOAT16 = tl.constexpr([tl.bfloat16] * 8), tl.constexpr([tl.float16] * 8)
 BFLOAT16_SHRINK = tl.constexpr(2.0**22)
 
@@ -65,9 +69,18 @@ def in_order(
 
 @triton.jit
 def nibbles_on_nvidia(words: tl.tensor, scale: tl.tensor, TABLE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Eight scaled weights from each word, at two integer instructions apiece."""
+    """Eight scaled weights from each word, for a table that has `_halves`."""
     zero = tl.zeros_like(words)
-    operands = [words, scale, zero + TABLE[0], zero + TABLE[1], zero + TABLE[2], zero + TABLE[3]]
+    operands = [
+        words,
+        scale,
+        zero + TABLE[4],
+        zero + TABLE[5],
+        zero + TABLE[6],
+        zero + TABLE[7],
+        zero + TABLE[8],
+        zero + TABLE[9],
+    ]
     if tl.bfloat16 == DTYPE:
         weights = tl.inline_asm_elementwise(_TO_BFLOAT16, _OPERANDS, operands, _EIGHT_BFLOAT16, True, 1)
     else:

@@ -1,7 +1,8 @@
 """Matrices as the kernels hold them. They are reordered after loading, never on disk."""
 
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ class Format(NamedTuple):
     bits: int
     scales: str  # "none" where a factor for each row is all there is
     group: int
-    table: tuple[int, ...]  # the entries plus 128, four to a word
+    table: tuple[int, ...]  # the entries plus 128, four to a word; then `_halves`
 
 
 class Packed(NamedTuple):
@@ -59,9 +60,25 @@ def format_of(key: str) -> Format:
     if key == PLAIN:
         return Format(PLAIN, 16, "none", 0, (0,))
     values, scales = scheme_of(key).values, scheme_of(key).scales
-    entries = bytes(entry + 128 for entry in values.entries) if isinstance(values, Table) else b""
-    table = tuple(int.from_bytes(entries[i : i + 4], "little", signed=True) for i in range(0, 16, 4))
+    entries = values.entries if isinstance(values, Table) else ()
+    table = _in_words([entry + 128 for entry in entries]) + _halves(entries)
     return Format(values.kind, values.bits, scales.kind if scales.group else "none", scales.group, table)
+
+
+def _in_words(entries: Sequence[int]) -> tuple[int, ...]:
+    return tuple(int.from_bytes(bytes(entries[i : i + 4]), "little", signed=True) for i in range(0, 16, 4))
+
+
+def _halves(entries: Sequence[int]) -> tuple[int, ...]:
+    """For 16 entries whose halves lie on either side of a middle, at most 127 from it; else nothing.
+
+    Four words of distances, a word that repeats the middle plus 128, and the first half's side as 1 or -1.
+    """
+    for middle, side in itertools.product(range(-128, 128), (-1, 1)) if len(entries) == 16 else ():
+        distances = [(entry - middle) * (side if code < 8 else -side) for code, entry in enumerate(entries)]
+        if min(distances) >= 0 and max(distances) < 128:
+            return (*_in_words(distances), _in_words([middle + 128] * 4)[0], side)
+    return ()
 
 
 def by_rows(scheme: Scheme, suffix: str, tensor: Tensor, rows: int) -> Tensor:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .overlap import admit_next, await_inputs
 from .tiles import row_factors, row_starts, weight_tile
 
 
@@ -73,6 +74,7 @@ def product_kernel(
     SPLIT: tl.constexpr,
     RUN: tl.constexpr,
     VENDOR: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Out = X times the transposed weights. With `Slots`, each tile of rows has its own expert's weights."""
     blocks: tl.constexpr = (N + BN - 1) // BN
@@ -81,6 +83,9 @@ def product_kernel(
     out_row = tile * BM + tl.arange(0, BM)
     out_column = tl.program_id(0) % blocks * BN + tl.arange(0, BN)
     weight_row = (out_column if N % BN == 0 else tl.minimum(out_column, N - 1)).to(tl.int64)
+    await_inputs(OVERLAP)
+    # Beside a large product of many rows, the next one's programs would be spread unevenly over the processors.
+    admit_next(OVERLAP and (BM == 8 or N * K <= 1 << 23))
     if Slots is not None:
         expert = tl.load(TileExperts + tile)
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)
@@ -107,7 +112,7 @@ def product_kernel(
         sums, last = _gather_splits(sums, Partials, Arrivals, tl.program_id(0), used, SPLIT)
         if last == 0:
             return
-    sums *= row_factors(Factors + weight_row, VALUES, BITS, dtype, VENDOR)[None, :]
+    sums *= row_factors(Factors + weight_row, TABLE, dtype, VENDOR)[None, :]
     if Bias is not None:
         sums += tl.load(Bias + weight_row).to(tl.float32)[None, :]
     pointers = Out + out_row.to(tl.int64)[:, None] * N + out_column[None, :]

@@ -128,7 +128,7 @@ def weight_tile(
         low = _octets(code_rows, step, LOW, K, PANELS, BK)
         scale = 1.0 if SCALES == "none" else _scales(scale_rows, step, SCALES, GROUP, K, PANELS, BK)
         if VALUES == "table" and BITS == 4:
-            if VENDOR == "nvidia" and tl.float32 != DTYPE:
+            if VENDOR == "nvidia" and tl.float32 != DTYPE and len(TABLE) > 4:
                 tile = nibbles_on_nvidia(low, scale * 2.0**111 if tl.bfloat16 == DTYPE else scale, TABLE, DTYPE)
             else:
                 tile = nibbles(low, scale, TABLE, VENDOR)
@@ -150,11 +150,9 @@ def weight_tile(
 
 
 @triton.jit
-def row_factors(
-    pointers: tl.tensor, VALUES: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, VENDOR: tl.constexpr
-) -> tl.tensor:
+def row_factors(pointers: tl.tensor, TABLE: tl.constexpr, DTYPE: tl.constexpr, VENDOR: tl.constexpr) -> tl.tensor:
     factors = tl.load(pointers)
-    if VALUES == "table" and BITS == 4 and VENDOR == "nvidia" and tl.bfloat16 == DTYPE:
+    if len(TABLE) > 4 and VENDOR == "nvidia" and tl.bfloat16 == DTYPE:
         factors *= BFLOAT16_SHRINK
     return factors
 
@@ -185,6 +183,6 @@ def dequantize_kernel(
     row = tl.minimum(tl.program_id(0) // steps * BN + tl.arange(0, BN), rows - 1).to(tl.int64)
     code_rows, scale_rows = row_starts(Codes, row, WORDS, PANELS), row_starts(Scales, row, GROUPS, PANELS)
     tile = weight_tile(code_rows, scale_rows, TABLE, step, VALUES, BITS, SCALES, GROUP, K, PANELS, BK, dtype, VENDOR)
-    tile = tile.to(tl.float32) * row_factors(Factors + row, VALUES, BITS, dtype, VENDOR)[:, None]
+    tile = tile.to(tl.float32) * row_factors(Factors + row, TABLE, dtype, VENDOR)[:, None]
     column = step * BK + tl.arange(0, BK)[None, :]
     tl.store(Out + row[:, None] * K + column, tile.to(dtype), mask=column < K)

@@ -52,7 +52,7 @@ def _load_tile(
 
 
 @triton.jit(do_not_specialize=["total", "per_row"])
-def _fit(
+def _fit_kernel(
     X: tl.tensor,
     Importance: tl.tensor,
     Scales: tl.tensor,
@@ -81,7 +81,7 @@ def _fit(
 
 
 @triton.jit(do_not_specialize=["total", "per_row"])
-def _pick(
+def _pick_kernel(
     X: tl.tensor,
     Importance: tl.tensor,
     Candidates: tl.tensor,
@@ -138,7 +138,7 @@ def _round_with_feedback(
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
-def _pick_with_feedback(
+def _pick_with_feedback_kernel(
     X: tl.tensor,
     Feed: tl.tensor,
     Cost: tl.tensor,
@@ -172,7 +172,7 @@ def _pick_with_feedback(
 
 
 @triton.jit(do_not_specialize=["total"])
-def _rotate(X: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _rotate_kernel(X: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     pointers = X + index.to(tl.int64) * 32 + tl.arange(0, 32)[None, :]
     tl.store(pointers, hadamard32(tl.load(pointers, mask=index < total, other=0.0)), mask=index < total)
@@ -189,7 +189,7 @@ def _codes(values: Table | Integers) -> tuple[float, ...]:
 def fit(x: Tensor, importance: Tensor, values: Table | Integers, group: int, targets: tuple[float, ...]) -> Tensor:
     scales = x.new_empty(len(x), x.shape[1] // group)
     total, block = scales.numel(), TILE // group
-    launch = _fit[(triton.cdiv(total, block),)]
+    launch = _fit_kernel[(triton.cdiv(total, block),)]
     launch(x, importance, scales, total, scales.shape[1], *_grid(values), targets, group, block)
     return scales
 
@@ -198,7 +198,7 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     count, rows, per_row = candidates.shape
     choice, codes = x.new_empty(rows, per_row, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
     total, group = rows * per_row, x.shape[1] // per_row
-    launch = _pick[(triton.cdiv(total, TILE // group),)]
+    launch = _pick_kernel[(triton.cdiv(total, TILE // group),)]
     launch(
         x, importance, candidates, choice, codes, total, per_row,
         *_grid(values), _codes(values), count, group, TILE // group,
@@ -211,7 +211,7 @@ def pick_with_feedback(
 ) -> tuple[Tensor, Tensor]:
     (group, rows), block = x.shape, 1024 if INTERPRETED else 32
     choice, codes = x.new_empty(rows, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
-    _pick_with_feedback[(triton.cdiv(rows, block),)](
+    _pick_with_feedback_kernel[(triton.cdiv(rows, block),)](
         x, feed, cost, candidates, choice, codes, rows, len(candidates),
         *_grid(values), _codes(values), group, block, num_warps=1,
     )  # fmt: skip
@@ -220,4 +220,4 @@ def pick_with_feedback(
 
 def rotate(x: Tensor) -> None:
     total, block = x.numel() // ROTATION, TILE // ROTATION
-    _rotate[(triton.cdiv(total, block),)](x, total, block)
+    _rotate_kernel[(triton.cdiv(total, block),)](x, total, block)

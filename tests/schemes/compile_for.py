@@ -29,6 +29,7 @@ compiled = Counter()
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
+    arguments += (options.pop("OVERLAP"),) if "OVERLAP" in options else ()
     values = dict(zip(kernel.arg_names, arguments, strict=True))
     constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
     signature = {
@@ -62,6 +63,7 @@ def experts(scheme, tokens, activation):
 
 JITFunction.run = compile_instead
 launchers.vendor = configs.vendor = lambda device: {"hip": "amd", "cuda": "nvidia"}[TARGET.backend]
+launchers.overlaps = lambda device: TARGET.backend == "cuda"
 launchers.has_warp_groups = packed.uses_triton = lambda device: True
 for scheme in {packed.format_of(packed.scheme_key(s)): s for s in all_schemes()}.values():
     linear(scheme, 1, torch.bfloat16)

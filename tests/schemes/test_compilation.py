@@ -20,5 +20,5 @@ def test_every_kernel_compiles(target):
     done = subprocess.run([sys.executable, script, target], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     sources = [path.read_text() for path in Path(schemes.__path__[0]).rglob("*.py")]
-    kernels = {name for source in sources for name in re.findall(r"@triton.jit.*\ndef (\w+)\([^)]*\) -> None", source)}
+    kernels = {name for source in sources for name in re.findall(r"@triton.jit.*\ndef (\w+_kernel)\(", source)}
     assert set(json.loads(done.stdout)) == kernels

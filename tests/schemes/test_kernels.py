@@ -1,10 +1,12 @@
 """The kernels against each scheme's plain `decode`: on the GPU if there is one, else in Triton's interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from schemes import BlockScales, all_schemes, get_scheme
+from schemes import BlockScales, Table, all_schemes, get_scheme
 from schemes._kernels import fallback, launchers, ops
 from schemes._kernels.activation import Activation
 from schemes._kernels.configs import Config
@@ -69,6 +71,16 @@ def test_matrices_in_panels(name):
     layer = Layer([name] * 2, HALF, width=768, inner=256)
     for tokens in (1, 40):
         layer.check(layer(*(inputs := layer.inputs(tokens))), *inputs)
+
+
+@pytest.mark.parametrize(
+    "entries", [range(-128, 128, 16), range(100, 20, -5), [5, -128, 9, 127, *range(-60, 60, 10)]], ids=str
+)
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_other_tables_in_any_order(entries, dtype):
+    packed, (weight,) = bank(replace(get_scheme("rfa"), values=Table(tuple(entries))), 1, 64, 256)
+    x = torch.randn(2, 256, device=DEVICE).to(dtype)
+    assert relative_error(ops.linear(x, packed, None, ops.new_arrivals(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("name", ["rfa_rot", "mxfp4_16", "nvfp4", "rfi8", "fp8_channel"])
@@ -202,3 +214,26 @@ def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
         old.copy_(new)
     graph.replay()
     assert torch.equal(result, expected)
+
+
+@pytest.mark.gpu
+def test_kernels_that_overlap_wait_for_their_inputs():
+    """A chain of products in a graph, whose buffers are reused, against the same with a pause after each."""
+    layer, arrivals = Layer(["rfa_rot"] * 4, HALF, width=1024, inner=256), ops.new_arrivals(DEVICE)
+    packed, _ = bank(get_scheme("rfa_rot"), 1, 1024, 1024)
+    packed.factors.mul_(2)
+
+    def chain(pause, x, *route):
+        for step in range(24):
+            x = ops.linear(x if step % 8 < 7 else x + layer(x, *route), packed, None, arrivals)
+            pause()
+        return x
+
+    for tokens in (1, 16):
+        inputs, graph = layer.inputs(tokens), torch.cuda.CUDAGraph()
+        expected = chain(torch.cuda.synchronize, *inputs)
+        with torch.cuda.graph(graph):
+            result = chain(lambda: None, *inputs)
+        for _ in range(100):
+            graph.replay()
+            assert expected.any() and torch.equal(result, expected)
