@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -201,7 +201,9 @@ def peer(folder: Path, python: str, device: str, experts: int, layers: int) -> N
                 python, source, work / "theirs", f"{scheme.upper()}A16", device, min(4, cpu_count()), *ignore
             )
             ours, theirs = middle - start, time.perf_counter() - middle
-            errors = [verify(work / name, source, device=device).relative_mse for name in ("ours", "theirs")]
+            with ThreadPoolExecutor() as pool:
+                checks = [pool.submit(verify, work / name, source, device=device) for name in ("ours", "theirs")]
+            errors = [check.result().relative_mse for check in checks]
             click.echo(
                 f"{scheme}: {ours:.1f} s, MSE {errors[0]}; llm-compressor {theirs:.1f} s, "
                 f"MSE {errors[1]}: {theirs / ours:.1f} times"

@@ -43,11 +43,27 @@ class Arena:
         self._used = 0
 
 
+class OpenFiles:
+    """Descriptors that stay open until `close`."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[Path, int] = {}
+
+    def get(self, path: Path, mode: int) -> int:
+        if path not in self._descriptors:
+            self._descriptors[path] = os.open(path, mode)
+        return self._descriptors[path]
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+
 class Reader:
     """For one thread."""
 
-    def __init__(self, paths: Mapping[str, Path], device: torch.device = CPU) -> None:
-        self.paths, self.device = paths, device
+    def __init__(self, paths: Mapping[str, Path], device: torch.device = CPU, files: OpenFiles | None = None) -> None:
+        self.paths, self.device, self._files = paths, device, files
         self.arena, self._in_flight = Arena(pinned=device.type == "cuda"), False
 
     def release(self) -> None:
@@ -65,7 +81,8 @@ class Reader:
         """The stored tensor, valid until the buffer is released."""
         tensor, raw = self.arena.take(DTYPES[stored.dtype], stored.shape)
         view, done = raw.data, 0
-        descriptor = os.open(self.paths[stored.file], os.O_RDONLY)
+        files = self._files or OpenFiles()
+        descriptor = files.get(self.paths[stored.file], os.O_RDONLY)
         try:
             while done < len(view):
                 count = os.preadv(descriptor, [view[done:]], stored.offset + done)
@@ -73,7 +90,8 @@ class Reader:
                     raise QuantizeError(f"{stored.file} ends inside {stored.name}; it changed during the run")
                 done += count
         finally:
-            os.close(descriptor)
+            if files is not self._files:
+                files.close()
         return tensor
 
     def rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:

@@ -22,7 +22,7 @@ def has_non_finite(tensor: Tensor) -> bool:
 
 def squared_sums(norms: np.ndarray, task: Convert, reader: Reader) -> tuple[float, float]:
     """From the norms of each row's error and weights, which any NaN or Inf has reached."""
-    error, weights = np.square(norms).sum(1).tolist()
+    error, weights = np.einsum("ij,ij->i", norms, norms, dtype=np.float64).tolist()
     if not math.isfinite(error + weights):
         raise bad_weights(reader, task.matrix, task.scheme.name if task.scheme else "any scheme")
     return error, weights

@@ -10,14 +10,13 @@ from typing import Protocol
 
 import torch
 
-from .._source.reader import Reader
 from .graphs import Lane
 from .resources import Share
 from .statistics import StatisticsCache
 from .units import UNIT_WEIGHTS, Outcome, Unit
 from .worker import Worker
 
-_GPU_LANES = 3  # One copies in, one computes, one copies out.
+_GPU_LANES = 4  # Copying in, computing, copying out, and changing hands.
 
 
 class Pool(Protocol):
@@ -31,9 +30,8 @@ class Pool(Protocol):
 
 
 class Crew:
-    batch_weights = UNIT_WEIGHTS // 2
-
     def __init__(self, sources: Mapping[str, Path], folder: Path, share: Share) -> None:
+        self.batch_weights = UNIT_WEIGHTS // 2 if share.device == "cpu" else 3 * UNIT_WEIGHTS
         self.capacity = 3 * share.threads
         self.open_shards = 1 + share.threads // 2
         self._sources, self._folder, self._share = sources, folder, share
@@ -56,9 +54,9 @@ class Crew:
 
     def _work(self, batch: list[Unit]) -> list[Outcome]:
         if not hasattr(self._local, "worker"):
-            reader = Reader(self._sources, self._device)
-            self._local.worker = Worker(reader, self._folder, self._share.piece, self._cache, next(self._gpu_lanes))
-        return [self._local.worker.run(unit) for unit in batch]
+            lane = next(self._gpu_lanes)
+            self._local.worker = Worker(self._sources, self._folder, self._share.piece, self._cache, lane)
+        return self._local.worker.run(batch)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

@@ -69,7 +69,6 @@ class Lane:
     def run(self, key: Hashable, work: Work, inputs: Mapping[str, Tensor], arena: Arena) -> dict[str, np.ndarray]:
         """The bytes of each result. `work` must do the same for the same key and shapes, and never wait."""
         key = key, *((name, tensor.dtype, tensor.shape) for name, tensor in inputs.items())
-        done = torch.cuda.Event()
         with self._lock:
             if (graph := self._graphs.pop(key, None)) is None:
                 graph = _Graph(work, inputs, self)
@@ -77,11 +76,9 @@ class Lane:
             if len(self._graphs) > _MOST_GRAPHS:
                 self.stream.synchronize()
                 self._graphs.popitem(last=False)
-            for name, tensor in inputs.items():
-                graph.inputs[name].copy_(tensor, non_blocking=True)
-            graph.graph.replay()
             host, data = arena.take(torch.uint8, tuple(graph.output.shape))
-            host.copy_(graph.output, non_blocking=True)
-            done.record()
-        done.synchronize()
+            # As few calls as can be: each hands Python's lock to another thread, which is slow.
+            torch._foreach_copy_(list(graph.inputs.values()), list(inputs.values()), non_blocking=True)
+            graph.graph.replay()
+            host.copy_(graph.output)
         return {name: data[place] for name, place in graph.places.items()}

@@ -1,7 +1,6 @@
 """One unit's writes to its shard."""
 
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._crc import crc32
 from .._plan.tasks import Convert, Slot
+from .._source.reader import OpenFiles
 
 
 def as_bytes(tensor: Tensor) -> np.ndarray:
@@ -19,14 +20,14 @@ def as_bytes(tensor: Tensor) -> np.ndarray:
 class Output:
     """The writes to one tensor must follow each other without a gap, so that one checksum covers them."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._descriptor = path, os.open(path, os.O_WRONLY)
+    def __init__(self, path: Path, files: OpenFiles) -> None:
+        self._path, self._descriptor = path, files.get(path, os.O_WRONLY)
         self._spans: dict[Slot, tuple[int, int, int]] = {}
 
     def write(self, slot: Slot, position: int, content: np.ndarray) -> None:
         offset, data = slot.offset + position, content.data
         start, length, checksum = self._spans.get(slot, (offset, 0, 0))
-        self._spans[slot] = (start, length + len(data), zlib.crc32(data, checksum))
+        self._spans[slot] = (start, length + len(data), crc32(data, checksum))
         try:
             while data:
                 count = os.pwrite(self._descriptor, data, offset)
@@ -45,6 +46,3 @@ class Output:
 
     def spans(self) -> list[tuple[int, int, int]]:
         return sorted(self._spans.values())
-
-    def close(self) -> None:
-        os.close(self._descriptor)

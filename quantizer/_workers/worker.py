@@ -14,7 +14,7 @@ from schemes._search.encode import Guidance, encode
 from .._errors import BadWeights, QuantizeError
 from .._plan.tasks import Convert, Copy
 from .._source.header import DTYPES
-from .._source.reader import Reader, row_runs
+from .._source.reader import CPU, OpenFiles, Reader, row_runs
 from .checks import has_non_finite, squared_sums
 from .graphs import Lane
 from .output import Output, as_bytes
@@ -28,18 +28,27 @@ _NORMS = "norms"
 class Worker:
     """For one thread."""
 
-    def __init__(self, reader: Reader, folder: Path, piece: int, cache: StatisticsCache, lane: Lane | None) -> None:
-        self._reader, self._folder, self._piece, self._cache, self._lane = reader, folder, piece, cache, lane
+    def __init__(
+        self, sources: Mapping[str, Path], folder: Path, piece: int, cache: StatisticsCache, lane: Lane | None
+    ) -> None:
+        self._folder, self._piece, self._cache, self._lane = folder, piece, cache, lane
+        self._files = OpenFiles()
+        self._reader = Reader(sources, lane.device if lane else CPU, self._files)
         if lane:
             torch.cuda.set_device(lane.device)
             torch.cuda.set_stream(lane.stream)
 
-    def run(self, unit: Unit) -> Outcome:
+    def run(self, batch: list[Unit]) -> list[Outcome]:
+        # Closed after each batch, or a deleted download would keep its disk space.
+        with contextlib.closing(self._files):
+            return [self._run(unit) for unit in batch]
+
+    def _run(self, unit: Unit) -> Outcome:
         while True:
             try:
-                with contextlib.closing(Output(self._folder / unit.output_file)) as output:
-                    error, energy, non_finite = self._convert(unit, output)
-                    return Outcome(unit.number, error, energy, non_finite, output.spans())
+                output = Output(self._folder / unit.output_file, self._files)
+                error, energy, non_finite = self._convert(unit, output)
+                return Outcome(unit.number, error, energy, non_finite, output.spans())
             except (torch.OutOfMemoryError, MemoryError) as shortage:
                 if self._piece <= SMALLEST_PIECE:
                     raise QuantizeError(
@@ -60,8 +69,8 @@ class Worker:
             spoilt = [self._decode(task, *run, output) for run in self._pieces(task, unit)]
             return 0.0, 0.0, any(spoilt)
         guidance = unit.guide.resolve(self._reader, self._cache) if unit.guide else Guidance()
-        norms = np.hstack([self._encode(task, *run, guidance, output) for run in self._pieces(task, unit)])
-        return *squared_sums(norms, task, self._reader), False
+        norms = [self._encode(task, *run, guidance, output) for run in self._pieces(task, unit)]
+        return *squared_sums(np.hstack(norms) if len(norms) > 1 else norms[0], task, self._reader), False
 
     def _pieces(self, task: Convert, unit: Unit) -> list[tuple[int, int]]:
         if task.transpose or task.matrix.transposed:
@@ -124,4 +133,4 @@ class Worker:
         else:
             results = {name: as_bytes(tensor) for name, tensor in work(inputs).items()}
         output.write_rows(task, start, results)
-        return results[_NORMS].view(np.float32).reshape(2, -1).astype(np.float64)
+        return results[_NORMS].view(np.float32).reshape(2, -1)

@@ -1,10 +1,10 @@
 """Joins the CRC-32s of the pieces that workers wrote into one for each tensor."""
 
-import zlib
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
+from .._crc import crc32
 from .._plan.tasks import Shard
 
 _POLYNOMIAL = 0xEDB88320
@@ -53,5 +53,5 @@ def file_checksum(path: Path, offset: int = 0, length: int | None = None) -> int
     with path.open("rb", buffering=0) as stream:
         stream.seek(offset)
         while left and (chunk := stream.read(min(left, 4 << 20))):
-            checksum, left = zlib.crc32(chunk, checksum), left - len(chunk)
+            checksum, left = crc32(chunk, checksum), left - len(chunk)
     return checksum

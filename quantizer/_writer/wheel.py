@@ -11,6 +11,7 @@ from .._errors import QuantizeError
 from .._version import VERSION
 
 _PACKAGES = ("model_registry", "quantizer", "schemes")
+_FOR_SPEED = "zlib-ng"  # Left out, so that the wheel installs beside vLLM with no network.
 
 
 def build_wheel() -> tuple[str, bytes]:
@@ -26,7 +27,7 @@ def build_wheel() -> tuple[str, bytes]:
         files |= {f"{package}/{path.relative_to(root).as_posix()}": path.read_bytes() for path in sorted(paths)}
     fields = [("Metadata-Version", "2.1"), ("Name", "nibblewise"), ("Version", VERSION)]
     for key in ("Summary", "Requires-Python", "Provides-Extra", "Requires-Dist"):
-        fields += [(key, value) for value in installed.metadata.get_all(key) or ()]
+        fields += [(key, value) for value in installed.metadata.get_all(key) or () if not value.startswith(_FOR_SPEED)]
     info = f"nibblewise-{VERSION}.dist-info"
     files[f"{info}/METADATA"] = "".join(f"{key}: {value}\n" for key, value in fields).encode()
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: nibblewise\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
