@@ -26,6 +26,7 @@ from quantizer import Options, Report, dequantize, quantize, verify
 from quantizer._plan.inventory import take_inventory
 from quantizer._source.checkpoint import open_checkpoint
 from quantizer._source.reader import Reader
+from quantizer._source.side_files import MANIFEST
 from quantizer._workers.resources import cpu_count
 
 from ._generated import write_minimax
@@ -93,13 +94,14 @@ def cpu(folder: Path, llama_cpp: Path) -> None:
 
 @main.command()
 @ram_disk
-def scaling(folder: Path) -> None:
-    """mxfp4_16 on one CPU thread and on all."""
+@click.option("--threads", "most", default=cpu_count(), show_default=True)
+def scaling(folder: Path, most: int) -> None:
+    """mxfp4_16 on one CPU thread and on many."""
     with scratch(folder) as work:
         warm_up(work, "mxfp4_16", Options(device="cpu"))
         rates = []
-        for threads in (1, cpu_count()):
-            source = write_minimax(work / f"source{threads}", max(1, threads // 2), min(256, 32 * threads), 1024)
+        for threads in (1, most):
+            source = write_minimax(work / f"source{threads}", -(-threads * 3 // 8), min(256, 32 * threads), 1024)
             seconds, weights, _ = timed(source, "mxfp4_16", work, Options(device="cpu", threads=threads))
             rates.append(weights / seconds / 1e6)
     click.echo(
@@ -190,14 +192,17 @@ def peer(folder: Path, python: str, device: str, experts: int, layers: int) -> N
     """The whole command beside llm-compressor's `model_free_ptq`, on M2.7's experts in BF16."""
     with scratch(folder) as work:
         source = dequantize(write_minimax(work / "fp8", layers, experts, 1024), work / "source")
+        (source / MANIFEST).unlink()  # The peer would copy it into its output, which it does not describe.
+        shutil.rmtree(work / "fp8")
         for scheme in ("mxfp4", "nvfp4"):
             warm_up(work, scheme, Options(device=device))
+            our_call = timed(source, scheme, work, Options(device=device))[0]
             start = time.perf_counter()
             flags = ["--model", source, "--scheme", scheme, "--device", device, "--output", work / "ours"]
             subprocess.run([sys.executable, "-m", "quantizer", *map(str, flags)], check=True, capture_output=True)
             middle = time.perf_counter()
             ignore = ("re:.*self_attn.*", "re:.*gate$", "lm_head", "model.embed_tokens")
-            llm_compressor(
+            their_call = llm_compressor(
                 python, source, work / "theirs", f"{scheme.upper()}A16", device, min(4, cpu_count()), *ignore
             )
             ours, theirs = middle - start, time.perf_counter() - middle
@@ -205,8 +210,8 @@ def peer(folder: Path, python: str, device: str, experts: int, layers: int) -> N
                 checks = [pool.submit(verify, work / name, source, device=device) for name in ("ours", "theirs")]
             errors = [check.result().relative_mse for check in checks]
             click.echo(
-                f"{scheme}: {ours:.1f} s, MSE {errors[0]}; llm-compressor {theirs:.1f} s, "
-                f"MSE {errors[1]}: {theirs / ours:.1f} times"
+                f"{scheme}: {ours:.1f} s ({our_call:.1f} without start-up), MSE {errors[0]}; llm-compressor "
+                f"{theirs:.1f} s ({their_call:.1f}), MSE {errors[1]}: {theirs / ours:.1f} times"
             )
             for name in ("ours", "theirs"):
                 shutil.rmtree(work / name)

@@ -133,4 +133,4 @@ class Worker:
         else:
             results = {name: as_bytes(tensor) for name, tensor in work(inputs).items()}
         output.write_rows(task, start, results)
-        return results[_NORMS].view(np.float32).reshape(2, -1)
+        return results[_NORMS].view(np.float32).reshape(2, -1).copy()  # The next piece reuses the buffer.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .hadamard import hadamard32
-from .overlap import admit_next, await_inputs
+from .overlap import await_inputs
 
 
 @triton.jit
@@ -43,8 +43,7 @@ def input_kernel(
     row = tl.program_id(0).to(tl.int64)
     column = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * 32 + tl.arange(0, 32)[None, :]
     inside, slot = column < K, 0
-    admit_next(OVERLAP)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, True)
     if Slots is not None:
         expert = tl.load(Experts + row)
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)

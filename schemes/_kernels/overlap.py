@@ -5,13 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Before this, a kernel may not touch memory."""
+def await_inputs(OVERLAP: tl.constexpr, SHORT: tl.constexpr) -> None:
+    """Before this, a kernel may not touch memory.
+
+    Only a short kernel lets the next one start: beside a long one, that would be spread unevenly over the
+    processors, and take up to half as long again.
+    """
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)
-
-
-@triton.jit
-def admit_next(OVERLAP: tl.constexpr) -> None:
-    if OVERLAP:
-        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+        if SHORT:
+            tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)

@@ -6,7 +6,7 @@ A pair is one token's choice of one expert.
 import triton
 import triton.language as tl
 
-from .overlap import admit_next, await_inputs
+from .overlap import await_inputs
 
 
 @triton.jit
@@ -21,8 +21,7 @@ def route_kernel(
     BM: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each expert. Unused tiles and rows get -1."""
-    admit_next(OVERLAP)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, True)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     before, count = 0, 0
     for first in range(0, pairs, BLOCK):
@@ -47,8 +46,7 @@ def combine_kernel(
     N: tl.constexpr, TOP: tl.constexpr, PADDED_TOP: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Experts that another rank holds count for nothing here."""
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
+    await_inputs(OVERLAP, True)
     token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TOP)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pair = token * TOP + choice
