@@ -29,8 +29,9 @@ def _constants(packed: Packed) -> tuple[Any, ...]:
     return packed.columns, panels, words, packed.scales.shape[2], *format
 
 
-def _overlap(x: Tensor) -> dict[str, bool]:
-    return {"OVERLAP": True, "launch_pdl": True} if overlaps(x.device) else {"OVERLAP": False}
+def _overlap(x: Tensor, wanted: bool) -> dict[str, bool]:
+    """A product of few rows has so many small programs that an early start spreads them unevenly."""
+    return {"OVERLAP": True, "launch_pdl": True} if wanted and overlaps(x.device) else {"OVERLAP": False}
 
 
 def _instruction_run(packed: Packed, config: Config, x: Tensor) -> int:
@@ -74,7 +75,7 @@ def prepare_input(
         *(activation or (None, 0, 0, 0)),
         runs,
         num_warps=1 if runs <= 8 else 4,
-        **_overlap(x),
+        **_overlap(x, slots is None and rows > 8),
     )
     return out
 
@@ -100,7 +101,7 @@ def product(
     product_kernel[count, 1, split](
         x, *packed[:3], bias, out, partials, arrivals if split > 1 else None, *(tiles or (None, None)), slots,
         rows, outputs, rows // len(x), *_constants(packed), *config[:3], split, _instruction_run(packed, config, x),
-        vendor(x.device), num_warps=config.warps, num_stages=config.stages, **_overlap(x),
+        vendor(x.device), num_warps=config.warps, num_stages=config.stages, **_overlap(x, slots is None),
     )  # fmt: skip
     return out
 
@@ -131,9 +132,7 @@ def route(chosen: Tensor, experts: int, rows: int) -> Tiles:
     count = min(pairs, pairs // rows + experts)
     tiles = Tiles(chosen.new_empty(count, dtype=torch.int32), chosen.new_empty(count * rows, dtype=torch.int32))
     block = 128 if pairs <= 128 else 1024
-    route_kernel[(experts,)](
-        chosen, *tiles, pairs, count, rows, block, num_warps=1 if block == 128 else 4, **_overlap(chosen)
-    )
+    route_kernel[(experts,)](chosen, *tiles, pairs, count, rows, block, num_warps=1 if block == 128 else 4)
     return tiles
 
 
@@ -164,6 +163,6 @@ def routed_experts(
         multiply(activated, packed, slots, results)
     out, block = torch.empty_like(x), 256
     combine_kernel[tokens, triton.cdiv(width, block)](
-        results, weights, chosen, local, out, width, top, triton.next_power_of_2(top), block, **_overlap(x)
+        results, weights, chosen, local, out, width, top, triton.next_power_of_2(top), block
     )
     return out

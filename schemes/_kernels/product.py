@@ -83,7 +83,7 @@ def product_kernel(
     out_row = tile * BM + tl.arange(0, BM)
     out_column = tl.program_id(0) % blocks * BN + tl.arange(0, BN)
     weight_row = (out_column if N % BN == 0 else tl.minimum(out_column, N - 1)).to(tl.int64)
-    await_inputs(OVERLAP, Slots is None and N * K <= 1 << 22)
+    await_inputs(OVERLAP, N * K <= 1 << 22)
     if Slots is not None:
         expert = tl.load(TileExperts + tile)
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)

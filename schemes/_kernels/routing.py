@@ -6,8 +6,6 @@ A pair is one token's choice of one expert.
 import triton
 import triton.language as tl
 
-from .overlap import await_inputs
-
 
 @triton.jit
 def _first_tile(pairs_before: tl.tensor, expert: tl.tensor, BM: tl.constexpr) -> tl.tensor:
@@ -18,10 +16,9 @@ def _first_tile(pairs_before: tl.tensor, expert: tl.tensor, BM: tl.constexpr) ->
 @triton.jit(do_not_specialize=["pairs", "tiles"])
 def route_kernel(
     Experts: tl.tensor, TileExperts: tl.tensor, TilePairs: tl.tensor, pairs: tl.tensor, tiles: tl.tensor,
-    BM: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    BM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each expert. Unused tiles and rows get -1."""
-    await_inputs(OVERLAP, True)
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     before, count = 0, 0
     for first in range(0, pairs, BLOCK):
@@ -43,10 +40,9 @@ def route_kernel(
 @triton.jit
 def combine_kernel(
     Results: tl.tensor, Weights: tl.tensor, Experts: tl.tensor, Local: tl.tensor, Out: tl.tensor,
-    N: tl.constexpr, TOP: tl.constexpr, PADDED_TOP: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    N: tl.constexpr, TOP: tl.constexpr, PADDED_TOP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Experts that another rank holds count for nothing here."""
-    await_inputs(OVERLAP, True)
     token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TOP)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pair = token * TOP + choice
