@@ -1,7 +1,9 @@
 """The main job."""
 
+import gc
 import hashlib
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -39,9 +41,22 @@ def _check_flags(options: Options) -> None:
             raise QuantizeError(f"--{flag.replace('_', '-')} only applies with --{needed}")
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """A plan is millions of objects that all stay, and looking through them again and again doubles its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Job:
     """Everything that is known, and refused, before a byte is written."""
 
+    @_without_cycle_collection()
     def __init__(self, model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> None:
         if scheme is None and not options._allocates:
             raise QuantizeError("choose a scheme with --scheme (`quantize list` shows them), or a size with --fit")

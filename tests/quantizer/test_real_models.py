@@ -14,22 +14,22 @@ SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3
 ROOT = Path(__file__).parents[2]
 
 
-def answer(folder):
+def answer(folder, dtype="float32"):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     tokenizer = AutoTokenizer.from_pretrained(folder)
     asked = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    return tokenizer.decode(model.float().generate(**prompt, max_new_tokens=9, do_sample=False)[0])
+    return tokenizer.decode(model.generate(**prompt, max_new_tokens=9, do_sample=False)[0])
 
 
 @pytest.mark.parametrize(("scheme", "limit"), [("mxfp4_16", 0.0042), ("mxfp4", 0.0129)])
 def test_smollm2(tmp_path, out, scheme, limit):
     report = quantize(SMOLLM2, scheme, out, options=Options(set={"attention": "same"}, importance="off"))
     assert report.relative_mse <= limit and verify(out, SMOLLM2).problems == ()
-    assert "Paris" in answer(out if scheme == "mxfp4" else dequantize(out, tmp_path / "plain"))
+    assert "Paris" in (answer(out, "bfloat16") if scheme == "mxfp4" else answer(dequantize(out, tmp_path / "plain")))
 
 
 def test_granite(tmp_path, out):

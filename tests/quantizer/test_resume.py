@@ -35,7 +35,7 @@ def wait_for(path, child):
 
 def stop_after(monkeypatch, count, error):
     """Returns the numbers of the units that get done."""
-    done, run = [], worker.Worker.run
+    done, run = [], worker.Worker._run
 
     def counted(self, unit):
         if len(done) >= count:
@@ -43,7 +43,7 @@ def stop_after(monkeypatch, count, error):
         done.append(unit.number)
         return run(self, unit)
 
-    monkeypatch.setattr(worker.Worker, "run", counted)
+    monkeypatch.setattr(worker.Worker, "_run", counted)
     return done
 
 
