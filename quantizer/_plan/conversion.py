@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
-from schemes import BlockScales
+from schemes import BlockScales, Scheme
 
 from .._layouts import Layout
 from .._results import TensorChoice
@@ -17,6 +18,7 @@ from .inventory import Group, Inventory
 from .tasks import Convert, Slot, Task, copy_of
 
 KEEP, DECODED = "keep", "bf16"
+_choice = lru_cache(TensorChoice)  # Half a million tensors share a handful.
 
 
 @dataclass
@@ -36,28 +38,30 @@ def convert(inventory: Inventory, layout: Layout) -> Conversion:
         for matrix, _ in group.members:
             pieces[matrix.tensor.name].append((matrix, group))
     quantized_layers = {g.target.place.prefix for g in inventory.groups if g.held and g.target.expert is not None}
-    searched_again = _sharing_a_new_balance(inventory)
+    moved = {g for g in inventory.groups if g.held and g.source_scheme == g.held} - _sharing_a_new_balance(inventory)
     result = Conversion()
     for name, target in inventory.targets.items():
         tensor, own = inventory.checkpoint.tensors[name], pieces.get(name, [])
         cut = bool(target.rule.split) and (target.rule.foreign or target.place.prefix in quantized_layers)
         if own and (cut or any(group.held for _, group in own)):
-            made = [(_matrix_task(m, g, layout, g in searched_again), _label(m, g), m.weights) for m, g in own]
+            made = [(_matrix_task(m, g, layout, g in moved), _label(m, g), m.weights) for m, g in own]
             if target.rule.split and not target.rule.foreign:
                 parts = [target.place.prefix + part for part in target.rule.split]
                 result.stacks[name] = {"experts": tensor.shape[0], "parts": parts, "transposed": target.rule.transposed}
         else:
             made = list(_whole_tensor(tensor, target.rule.transposed))
         for task, label, weights in made:
-            choice = TensorChoice(target.role, label)
+            choice = _choice(target.role, label)
             result.tasks.append(task)
             result.weights[choice] += weights
             stacked = isinstance(task, Convert) and task.first_element
             result.output_bytes[choice] += 0 if stacked else sum(slot.nbytes for slot in task.slots.values())
             if isinstance(task, Convert) and task.action == "encode":
                 result.encoded[task.matrix.name] = choice
-        choice = TensorChoice(target.role, "+".join(sorted({label for _, label, _ in made})))
-        result.choices |= {stored.name: choice for stored in tensor.stored()}
+        if len(made) != 1:
+            choice = TensorChoice(target.role, "+".join(sorted({label for _, label, _ in made})))
+        for stored in tensor.stored():
+            result.choices[stored.name] = choice
     inventory.notes += _notes(inventory, result, layout)
     return result
 
@@ -79,17 +83,25 @@ def _label(matrix: Matrix, group: Group) -> str:
     return KEEP if group.held or matrix.tensor.is_plain else DECODED
 
 
-def _matrix_task(matrix: Matrix, group: Group, layout: Layout, search_again: bool) -> Task:
+@lru_cache(maxsize=256)
+def _stored_form(
+    layout: Layout, scheme: Scheme, rows: int, columns: int
+) -> list[tuple[str, str, str, tuple[int, ...]]]:
+    specs = scheme._tensors(rows, columns).items()
+    return [(suffix, layout.suffix(scheme, suffix), DTYPE_NAMES[spec.dtype], spec.shape) for suffix, spec in specs]
+
+
+def _matrix_task(matrix: Matrix, group: Group, layout: Layout, moves: bool) -> Task:
     scheme = group.held
     if scheme is None:
         dtype = matrix.encoding.label if matrix.tensor.is_plain else "BF16"
         slot = Slot(f"{matrix.name}.weight", dtype, (matrix.rows, matrix.columns))
         return Convert("decode", matrix, None, {"weight": slot})
     slots = {
-        suffix: Slot(f"{matrix.name}.{layout.suffix(scheme, suffix)}", DTYPE_NAMES[spec.dtype], spec.shape)
-        for suffix, spec in scheme._tensors(matrix.rows, matrix.columns).items()
+        suffix: Slot(f"{matrix.name}.{on_disk}", dtype, shape)
+        for suffix, on_disk, dtype, shape in _stored_form(layout, scheme, matrix.rows, matrix.columns)
     }
-    if search_again or group.source_scheme != scheme:
+    if not moves:
         return Convert("encode", matrix, scheme, slots)
     if isinstance(scheme.scales, BlockScales) and (dtype := matrix.tensor.parts["weight_scale"].dtype) in FLOATS:
         slots["weight_scale"].dtype = dtype

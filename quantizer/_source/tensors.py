@@ -65,7 +65,8 @@ class Matrix:
 
     @property
     def starts_on_a_block(self) -> bool:
-        return all(self.first_row % (self.encoding.row_span(suffix) or 1) == 0 for suffix in self.tensor.parts)
+        spans = (self.encoding.row_span(suffix) or 1 for suffix in self.tensor.parts)
+        return not self.first_row or all(self.first_row % span == 0 for span in spans)
 
     def stored_rows(self, start: int, stop: int) -> tuple[dict[str, Stored], int]:
         """What holds these rows, widened to whole scale blocks, and how many rows too early it starts."""
