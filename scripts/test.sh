@@ -36,15 +36,15 @@ llama_cpp() {
 }
 
 unset PYTHONDONTWRITEBYTECODE
-environment .venv
-.venv/bin/uv pip install --quiet --python .venv --editable '.[test]' "$TORCH"
+environment .venv-test
+.venv-test/bin/uv pip install --quiet --python .venv-test --editable '.[test]' "$TORCH"
 if [[ ${1:-} == --quick ]]; then
     set -- -m 'not slow' "${@:2}"
 else
     vllm_environment
     llama_cpp
 fi
-export PATH="$PWD/.venv/bin:$PATH:$PWD/.venv-llama/bin"
+export PATH="$PWD/.venv-test/bin:$PATH:$PWD/.venv-llama/bin"
 ruff check .
 ruff format --check .
 mypy
