@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from tqdm import tqdm
 
 from schemes._search.importance import balance_for
 
 from .._evaluate.runner import Call, Runner, replaced_forward
 from .._plan.inventory import Group, Inventory
+from .._progress import progress_bar
 from .measurements import Measurements
 from .probe import Probe, Visit, groups_by_layer
 
@@ -39,7 +39,7 @@ def measure_sensitivity(runner: Runner, inventory: Inventory, sequences: Tensor,
     gradients = _output_gradients(runner, sequences, last)
     totals: dict[Group, Any] = defaultdict(float)
     skeleton, layers = runner.skeleton, groups_by_layer(inventory)
-    for layer in tqdm(list(calls)[::-1], "sensitivity, backward", disable=not runner.progress):
+    for layer in progress_bar(list(calls)[::-1], desc="sensitivity, backward", shown=runner.progress):
         with skeleton.loaded(layer):
             watcher = _Watcher(Probe(skeleton, layer, layers[list(skeleton.layers).index(layer)]), measured, totals)
             with watcher.probe.watching(watcher.linear, watcher.expert), torch.enable_grad():

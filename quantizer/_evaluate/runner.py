@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from .._errors import QuantizeError
+from .._progress import progress_bar
 from .._source.checkpoint import Checkpoint
 from .skeleton import Skeleton
 
@@ -131,7 +131,7 @@ class Runner:
             for first in range(0, len(tokens), size):
                 passages[first] = _Passage(self._forward(tokens[first : first + size], keep))
                 stack.callback(passages[first].abandon)
-            bar = stack.enter_context(tqdm(total=len(skeleton.layers), desc=label, disable=not self.progress))
+            bar = stack.enter_context(progress_bar(total=len(skeleton.layers), desc=label, shown=self.progress))
             while isinstance(passages[0].at, Call):
                 layer = passages[0].at.layer
                 index = list(skeleton.layers).index(layer)

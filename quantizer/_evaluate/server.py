@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from .._errors import QuantizeError
+from .._progress import progress_bar
 from .._results import Perplexity
 from .scoring import scored_targets, summarise
 
@@ -48,7 +48,7 @@ class Server:
     def score(self, chunks: Tensor, progress: bool) -> Perplexity:
         losses = []
         for chunk, targets in zip(
-            tqdm(chunks.tolist(), disable=not progress), scored_targets(chunks).tolist(), strict=True
+            progress_bar(chunks.tolist(), shown=progress), scored_targets(chunks).tolist(), strict=True
         ):
             body = {"model": self.name, "prompt": chunk, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
             answer = self._ask("completions", body)

@@ -3,13 +3,12 @@
 import os
 from pathlib import Path
 
-from tqdm import tqdm
-
 from schemes._kernels.launch import uses_triton
 
 from .._errors import QuantizeError
 from .._plan.inventory import take_inventory
 from .._plugin_config import PLUGIN_METHOD
+from .._progress import progress_bar
 from .._source.checkpoint import open_checkpoint
 from .._source.formats import quantization_config
 from .._source.side_files import TUNING
@@ -34,7 +33,7 @@ def run(
     from .._tune.search import tune_shape
 
     count = 0
-    for shape in tqdm(shapes, "shapes"):
+    for shape in progress_bar(shapes, desc="shapes"):
         # Saved as it goes, so that an interruption loses one shape at most.
         found = {problem.key: config for problem, config in tune_shape(shape, where, most_rows)}
         add_tuning(folder, found)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from tqdm import tqdm
-
 from .._errors import QuantizeError
 from .._plan.tasks import Shard
+from .._progress import progress_bar
 from .._source.checkpoint import Checkpoint
 from .._wording import log, size
 from .._workers.crew import sync_file
@@ -55,9 +54,7 @@ def fill_shards(
         done = total - sum(unit.weights for unit in left)
         if done:
             log.info("continuing the earlier run, of which %.0f%% is done", 100 * done / total)
-        with tqdm(
-            total=total, initial=done, unit=" weights", unit_scale=True, disable=not progress, mininterval=0.5
-        ) as bar:
+        with progress_bar(total=total, initial=done, unit=" weights", unit_scale=True, shown=progress) as bar:
 
             def record(outcomes: list[Outcome]) -> None:
                 journal.record(outcomes)
