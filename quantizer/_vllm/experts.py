@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
@@ -41,6 +42,12 @@ def activation_of(moe: Any) -> Activation:
     raise QuantizeError(f"the plug-in has no expert activation {kind!r}; quantize to a standard layout")
 
 
+def _unpadded(width: int) -> int:
+    """Kimi K3's class widens the experts for vLLM's own kernels when there are many ranks. Ours need no padding."""
+    config = get_current_vllm_config().model_config.hf_text_config
+    return int(config.moe_intermediate_size) if config.model_type == "kimi_linear" else width
+
+
 @dataclass(eq=False)
 class _Bank:
     name: str
@@ -72,8 +79,9 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         **_: Any,
     ) -> None:
         self._check_supported(layer)
-        self._hidden, self._inner, self._dtype = hidden_size, intermediate_size_per_partition, params_dtype
-        self._all_inner = self._inner * self.moe.moe_parallel_config.tp_size
+        ranks = self.moe.moe_parallel_config.tp_size
+        self._all_inner = _unpadded(intermediate_size_per_partition * ranks)
+        self._hidden, self._inner, self._dtype = hidden_size, self._all_inner // ranks, params_dtype
         to_local = range(num_experts) if layer.expert_map is None else layer.expert_map.tolist()
         self._local = [expert for expert, slot in enumerate(to_local) if slot >= 0]
         for stem, shards in (("w13", ("w1", "w3")), ("w2", ("w2",))):
