@@ -9,6 +9,11 @@ from model_registry._classifier import Target, module_name
 from .._plan.inventory import Inventory
 
 
+def _entry(pattern: str) -> str:
+    """From 0.35 on, vLLM renames the dotted names that it finds in a pattern, also those that are its own already."""
+    return "re:" + pattern.replace(r"\.", "[.]")
+
+
 def _spellings(target: Target) -> set[str]:
     """Within a layer, as regular expressions."""
     names = {target.place.rest, *target.server_names}
@@ -34,8 +39,10 @@ def module_patterns(inventory: Inventory, targets: Iterable[Target]) -> list[str
     for (stack, layer), names in sorted(rests.items()):
         layers[stack, "|".join(sorted(names))].append(layer)
     return [
-        rf"re:(?:{'|'.join(map(re.escape, family.prefixes[stack]))})\.(?:{'|'.join(map(str, numbers))})"
-        rf"\.(?:mtp_block\.)?(?:{names})$"
+        _entry(
+            rf"(?:{'|'.join(map(re.escape, family.prefixes[stack]))})\.(?:{'|'.join(map(str, numbers))})"
+            rf"\.(?:mtp_block\.)?(?:{names})$"
+        )
         for (stack, names), numbers in layers.items()
     ]
 
@@ -50,4 +57,4 @@ def unquantized_modules(inventory: Inventory) -> list[str]:
             kept[module_name(name)] = target
     exact = [name for name, target in kept.items() if target.expert is None and target.role != "embedding"]
     in_layers = [target for target in kept.values() if target.place.stack]
-    return [*dict.fromkeys(["lm_head", *exact]), r"re:.*\.lm_head$", *module_patterns(inventory, in_layers)]
+    return [*dict.fromkeys(["lm_head", *exact]), _entry(r".*\.lm_head$"), *module_patterns(inventory, in_layers)]
