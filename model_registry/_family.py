@@ -18,7 +18,7 @@ _BUILT_IN = Path(__file__).parent / "_families"
 _RULE_TABLES = ("layer", "vision_layer", "model")
 _KEYS = {
     **dict.fromkeys(("name", "title", "extends"), str),
-    **dict.fromkeys(("format_version", "norm_offset"), int),
+    **dict.fromkeys(("format_version", "norm_offset", "least_expert_share"), int),
     **dict.fromkeys(("model_types", "architectures"), list),
     "mtp_continues_layers": bool,
     **dict.fromkeys(("models", "prefixes", "refuses", "layer_with", *_RULE_TABLES), dict),
@@ -37,6 +37,7 @@ class Family:
     prefixes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # stack -> its spellings
     refuses: Mapping[str, str] = field(default_factory=dict)  # layout -> why its loader cannot serve it
     norm_offset: int = 0
+    least_expert_share: int = 0  # the width that stock vLLM pads one rank's share of an expert to
     mtp_continues_layers: bool = False
     layer: Rules = ()
     layer_with: Mapping[str, Rules] = field(default_factory=dict)
@@ -76,6 +77,7 @@ def _build(raw: dict[str, Any], default_name: str) -> Family:
         prefixes=prefixes,
         refuses=raw.get("refuses", base.refuses),
         norm_offset=raw.get("norm_offset", base.norm_offset),
+        least_expert_share=raw.get("least_expert_share", base.least_expert_share),
         mtp_continues_layers=raw.get("mtp_continues_layers", base.mtp_continues_layers),
         layer=_rules(raw.get("layer", {})) + base.layer,
         layer_with={**base.layer_with, **conditional},

@@ -1,5 +1,6 @@
 """Gives a scheme to every group that no flag has decided."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,10 @@ from .._options import Options
 from .._plan.inventory import Group, Inventory
 from .._plan.parallel import Splits
 from .allocate import Offer, allocate, least_size
-from .goals import OVERHEAD, Goal, OnCards, goal_of
+from .cards import Cards, parse_cards
+from .goals import Goal, TargetBits, TargetSize
 from .menus import Item, build_menus, items_of, outstanding_experts
+from .on_cards import OVERHEAD, OnCards
 
 _MOST_CARDS = 128
 _LOW_BITS = 4.0
@@ -33,7 +36,7 @@ def fit(
     inventory: Inventory, decided: Collection[Group], layout: Layout, options: Options, sensitivity: Mapping[str, float]
 ) -> Fit:
     apart = outstanding_experts(inventory, sensitivity) if layout.needs_plugin else set()
-    goal, items = goal_of(inventory, options), items_of(inventory, decided, apart)
+    goal, items = _goal_of(inventory, options, layout), items_of(inventory, decided, apart)
     free = [group for item in items for group in item]
     if not free:
         raise QuantizeError("the flags leave no matrix to choose a scheme for; drop some --set or --exclude")
@@ -45,15 +48,18 @@ def fit(
     def offers(goal: Goal) -> tuple[list[list[Offer]], float]:
         return build_menus(items, schemes, layout, sensitivity, goal.size_of, goal.splits), goal.budget(fixed, free)
 
+    def cards_that_fit(cards: Cards) -> int | None:
+        splits = Splits(inventory)
+        for count in (n for n in range(cards.number + 1, _MOST_CARDS + 1) if not splits.fault(n, True)):
+            menus, budget = offers(OnCards(inventory, options, layout, cards._replace(number=count)))
+            if least_size(menus) <= budget:
+                return count
+        return None
+
     menus, budget = offers(goal)
     if (missing := least_size(menus) - budget) > 0:
-        remedy = ""
-        for count in range(goal.cards.number + 1, _MOST_CARDS + 1) if isinstance(goal, OnCards) else ():
-            if isinstance(goal, OnCards) and not Splits(inventory).fault(count, True):
-                menus, budget = offers(OnCards(inventory, options, goal.cards._replace(number=count)))
-                if least_size(menus) <= budget:
-                    remedy = f", and {count} cards would at this context"
-                    break
+        enough = cards_that_fit(goal.cards) if isinstance(goal, OnCards) else None
+        remedy = f", and {enough} cards would at this context" if enough else ""
         raise QuantizeError(f"nothing fits: {goal.shortfall(missing, free)}{remedy}")
     for item, offer in zip(items, allocate(menus, budget), strict=True):
         for group in item:
@@ -70,6 +76,21 @@ def fit(
     memory = {"weights": int(goal.weights(inventory.groups)), "kv_cache": goal.cache, "overhead": OVERHEAD}
     memory["usable"] = int(goal.cards.memory * goal.usable)
     return Fit(allocation, memory, tuple(goal.serve_flags()), goal.cards.number, goal.expert_parallel)
+
+
+def _goal_of(inventory: Inventory, options: Options, layout: Layout) -> Goal:
+    if sum(goal is not None for goal in (options.fit, options.target_size, options.target_bits)) > 1:
+        raise QuantizeError("pass only one of --fit, --target-size and --target-bits")
+    if options.fit is None:
+        if options.target_bits is not None and not 0 < options.target_bits < math.inf:
+            raise QuantizeError("--target-bits must be a positive number")
+        return (TargetSize if options.target_bits is None else TargetBits)(inventory, options)
+    cards = parse_cards(options.fit)
+    if options.tp not in (None, cards.number):
+        raise QuantizeError(f"--fit {options.fit} means --tp {cards.number}; drop --tp")
+    if fault := Splits(inventory).fault(cards.number, True):
+        raise QuantizeError(f"{fault}; choose another number of cards")
+    return OnCards(inventory, options, layout, cards)
 
 
 def _describe(items: Sequence[Item], apart: Collection[Group]) -> tuple[str, ...]:

@@ -21,6 +21,8 @@ def rank_shape(inventory: Inventory, group: Group, tp: int, expert_parallel: boo
     kv_ranks = min(ranks, kv_heads(inventory) or ranks)
     cuts = {"q": ranks, "gate": ranks, "up": ranks, "k": kv_ranks, "v": kv_ranks}
     rows = sum(matrix.rows // cuts.get(target.rule.part or "", 1) for matrix, target in group.members)
+    if [target.rule.part for _, target in group.members] == ["q", "k"]:  # The keys are loaded again as the values.
+        rows += group.members[1].matrix.rows // kv_ranks
     return rows, group.members[0].matrix.columns // (ranks if group.target.rule.part in ("o", "down") else 1)
 
 

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from quantizer import Options, plan, quantize, verify
 from quantizer._calibrate.measurements import Measurements
 from quantizer._fit.allocate import Offer, allocate, least_size
-from quantizer._fit.cache import Workload, cache_bytes
 from quantizer._plan.inventory import take_inventory
 from quantizer._source.checkpoint import open_checkpoint
 from tests.support.checkpoints import decoder, refused, succeeds, write
@@ -45,18 +44,12 @@ def test_full_size_models_fit_their_cards(tmp_path, name, settings, cards):
 
 
 @pytest.mark.parametrize(
-    ("family", "tp", "expected"),
-    [
-        ("qwen3_moe_fp8", 1, 100_000 * 2 * 256 * 2),  # grouped
-        ("qwen3_moe_fp8", 4, 100_000 * 2 * 128 * 2),  # with fewer heads than ranks
-        ("deepseek_v3", 4, 2 * 100_000 * 576 * 2),  # latent, without its MTP layer
-        ("gemma4", 1, (100_000 * 512 + (16 + 8192) * 256) * 2 * 2),  # global and sliding
-        ("qwen3_5_moe", 1, 100_000 * 2 * 256 * 2 + 4 * 128 * 128 * 4),  # full and linear
-    ],
+    ("family", "flag"),
+    [("gemma4", "--max-num-batched-tokens 2048"), ("qwen3_5_moe", "--max-num-seqs 14"), ("deepseek_v3", None)],
 )
-def test_the_cache_of_each_kind_of_attention(tmp_path, family, tp, expected):
-    inventory = take_inventory(open_checkpoint(tiny_release(tmp_path, family)))
-    assert cache_bytes(inventory, tp, Workload(100_000, 1, 2)) == expected
+def test_the_serve_line_pins_what_the_cache_depends_on(tmp_path, family, flag):
+    line = plan(tiny_release(tmp_path, family), options=Options(fit="24GB", context=100_000)).serve[-1]
+    assert re.findall(r"--max-num\S+ \d+", line) == ([flag] if flag else [])
 
 
 def test_what_would_fit_instead_does(tmp_path):

@@ -26,14 +26,21 @@ UNLOADED_DRAFTS = {
 OPTIONAL = r"\.(_?[qkv]_(scale|zero_point)|prob_scale|shared_head\.head\.weight)$"
 
 
-def check_loading(vllm, out, family="", stock=False):
+def check_loading(vllm, out, family="", stock=False, classes="", **engine):
     if ON_GPU:
         pytest.skip("loading is shown on the CPU, where what is absent has stand-ins")
     unloaded_draft = UNLOADED_DRAFTS.get((family, stock), ())
     drafts = family in WITH_MTP and not unloaded_draft
     draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if drafts else {}
     variables = {"STAND_IN_FOR_STOCK_KERNELS": "1"} if stock else {"NIBBLEWISE_FP8_WEIGHT_ONLY": "1"}
-    result = vllm.ask("loading", out, variables | ABSENT | {"MODEL_TYPE": family}, dtype="bfloat16", **draft)
+    result = vllm.ask(
+        "loading",
+        out,
+        variables | ABSENT | {"MODEL_TYPE": family, "MODEL_CLASSES": classes},
+        dtype="bfloat16",
+        **draft,
+        **engine,
+    )
     assert "error" not in result, result["error"]
     assert [name for name in result["unread"] if not name.startswith(unloaded_draft)] == []
     assert [name for name in result["unfilled"] if not re.search(OPTIONAL, name)] == []
@@ -41,7 +48,7 @@ def check_loading(vllm, out, family="", stock=False):
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
-def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
+def test_the_plug_in_layout_loads_on_one_of_two_ranks(vllm, tmp_path, out, family):
     chosen = {"mtp": "same"} if family in ("step3", "qwen3_5_moe", "glm5") else {}
     chosen |= {"vision": "same"} if family in ("minimax_m3", "qwen3_5") else {}
     quantize(
@@ -50,7 +57,27 @@ def test_the_plug_in_layout_loads(vllm, tmp_path, out, family):
         out,
         options=Options(set=chosen),
     )
-    check_loading(vllm, out, family)
+    check_loading(vllm, out, family, tensor_parallel_size=1 if family == "qwen3_5" else 2)  # which has three heads
+
+
+@pytest.mark.parametrize("layout", ["plugin", "quark"])
+@pytest.mark.parametrize(
+    ("family", "classes"),
+    [
+        ("kimi_k3", "kimi_k3.amd"),
+        ("minimax_m3", "minimax_m3.amd"),
+        ("deepseek_v4", "deepseek_v4.amd"),
+        ("deepseek_v4", "deepseek_v4.nvidia"),
+        ("glm5", "deepseek_v32.amd"),
+        ("glm5", "deepseek_v32.nvidia"),
+    ],
+)
+def test_the_classes_for_each_makers_cards(vllm, tmp_path, out, family, classes, layout):
+    scheme = "rfa_s" if layout == "plugin" else "mxfp4"
+    quantize(tiny_release(tmp_path, family), scheme, out, options=Options(layout=layout))
+    # With any quantization, vLLM 0.33's class for K3 fails where it would pad narrow experts.
+    ranks = 1 if family == "kimi_k3" else 2
+    check_loading(vllm, out, family, layout != "plugin", classes, tensor_parallel_size=ranks)
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "fp8" not in name])

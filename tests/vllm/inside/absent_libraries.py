@@ -7,7 +7,7 @@ from unittest.mock import MagicMock
 
 import torch
 
-ABSENT = ("cutlass", "cuda", "quack", "flashinfer", "tilelang")
+ABSENT = ("cutlass", "cuda", "quack", "flashinfer", "tilelang", "aiter")
 
 
 class Finder:
@@ -31,6 +31,26 @@ def install():
     accept_sparse_attention()
     if os.environ.get("MODEL_TYPE") == "deepseek_v4":
         _name_deepseek_v4_tensors_as_on_a_gpu()
+    if classes := os.environ.get("MODEL_CLASSES"):
+        _choose_classes(*classes.split("."))
+
+
+def _choose_classes(name, maker):
+    """These models have classes of their own for each maker's cards, with loaders of their own."""
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    torch.cuda.get_device_properties = lambda *_: MagicMock(gcnArchName="gfx942")
+    torch.accelerator.empty_cache = lambda: None
+    init_workspace_manager(torch.device("cpu"))
+    if name == "deepseek_v4":
+        CpuPlatform.get_device_capability = staticmethod(lambda *_, **__: DeviceCapability(9, 0))
+    package = importlib.import_module(f"vllm.models.{name}")
+    for module in (importlib.import_module(f"{package.__name__}.{maker}.{file}") for file in ("model", "mtp")):
+        vars(package).update({key: value for key, value in vars(module).items() if key in package.__all__})
+    if name == "deepseek_v32":
+        package.GlmMoeDsaForCausalLM = package.DeepseekV32ForCausalLM
 
 
 def _name_deepseek_v4_tensors_as_on_a_gpu():
@@ -43,8 +63,10 @@ def _name_deepseek_v4_tensors_as_on_a_gpu():
 
 def accept_sparse_attention():
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 
     choose = CpuPlatform.get_attn_backend_cls
+    CPUMLAImpl.is_sparse = True
     CpuPlatform.get_attn_backend_cls = staticmethod(
         lambda backend, attn_selector_config, **more: choose(
             backend, attn_selector_config._replace(use_sparse=False), **more
