@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from schemes._search.encode import encode
 
 from .._evaluate.runner import Runner
+from .._files import OpenFiles
 from .._plan.inventory import Group, Inventory
 from .._plan.tasks import Convert
-from .._source.reader import OpenFiles, Reader
+from .._source.reader import Reader
 from .._workers.checks import squared_sums
 from .._workers.output import Output, as_bytes
 from .._workers.statistics import StatisticsCache

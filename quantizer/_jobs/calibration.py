@@ -14,11 +14,12 @@ from .._calibrate.sensitivity import measure_sensitivity
 from .._calibrate.tokens import Sample, calibration_sample
 from .._errors import QuantizeError
 from .._evaluate.runner import Runner, choose_dtype
+from .._files import write_durably
 from .._options import Options
 from .._plan.inventory import Inventory
 from .._workers.resources import parse_devices
 from .._writer.shards import Executor
-from .._writer.staging import Staging, write_durably
+from .._writer.staging import Staging
 
 
 class Calibration:

@@ -7,13 +7,13 @@ from .._evaluate.runner import Runner, choose_dtype
 from .._evaluate.scoring import run_pass, score
 from .._evaluate.server import Server
 from .._evaluate.text import text_chunks
+from .._files import write_durably
 from .._hub.card import with_perplexity
 from .._results import Perplexity
 from .._source.checkpoint import open_checkpoint, open_store
 from .._source.side_files import CARD, MANIFEST
 from .._verify import require_intact
 from .._workers.resources import parse_devices
-from .._writer.staging import write_durably
 
 
 def measure(

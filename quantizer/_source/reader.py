@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import QuantizeError
+from .._files import OpenFiles
 from .header import DTYPES, Stored
 from .tensors import Logical, Matrix
 
@@ -41,22 +42,6 @@ class Arena:
 
     def reset(self) -> None:
         self._used = 0
-
-
-class OpenFiles:
-    """Descriptors that stay open until `close`."""
-
-    def __init__(self) -> None:
-        self._descriptors: dict[Path, int] = {}
-
-    def get(self, path: Path, mode: int) -> int:
-        if path not in self._descriptors:
-            self._descriptors[path] = os.open(path, mode)
-        return self._descriptors[path]
-
-    def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
 
 
 class Reader:

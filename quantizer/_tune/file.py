@@ -9,10 +9,10 @@ import torch
 from schemes._kernels.configs import Config
 
 from .._errors import QuantizeError
+from .._files import write_durably
 from .._manifest import json_bytes
 from .._source.header import parse_json
 from .._source.side_files import TUNING
-from .._writer.staging import write_durably
 
 FORMAT_VERSION = 1
 

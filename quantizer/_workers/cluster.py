@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import QuantizeError
+from .._files import sync_file
 from .._options import Options
 from .._version import VERSION
-from .crew import Crew, sync_file
+from .crew import Crew
 from .resources import device_kind, shares
 from .team import CrewLost, ProcessCrew, Team
 from .units import Outcome, Unit

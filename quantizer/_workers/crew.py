@@ -1,7 +1,6 @@
 """The threads of one device."""
 
 import itertools
-import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -66,12 +65,3 @@ class Crew:
 def _keep_freed_memory() -> None:
     """glibc returns freed blocks to the system until it has seen a larger one freed, and refaulting them is slow."""
     torch.empty(31 << 20, dtype=torch.uint8)
-
-
-def sync_file(path: Path) -> None:
-    """Makes a file's bytes, or a folder's entries, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

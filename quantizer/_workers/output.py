@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._crc import crc32
+from .._files import OpenFiles
 from .._plan.tasks import Convert, Slot
-from .._source.reader import OpenFiles
 
 
 def as_bytes(tensor: Tensor) -> np.ndarray:

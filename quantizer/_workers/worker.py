@@ -12,9 +12,10 @@ from schemes import BlockScales
 from schemes._search.encode import Guidance, encode
 
 from .._errors import BadWeights, QuantizeError
+from .._files import OpenFiles
 from .._plan.tasks import Convert, Copy
 from .._source.header import DTYPES
-from .._source.reader import CPU, OpenFiles, Reader, row_runs
+from .._source.reader import CPU, Reader, row_runs
 from .checks import has_non_finite, squared_sums
 from .graphs import Lane
 from .output import Output, as_bytes

@@ -9,12 +9,12 @@ from typing import Any
 
 from model_registry._patterns import compress
 
+from .._files import sync_file
 from .._manifest import Manifest, digest, json_bytes, pack_checksums
 from .._plan.tasks import Shard
 from .._source.checkpoint import CONFIG, INDEX
 from .._source.side_files import MANIFEST
 from .._version import VERSION
-from .._workers.crew import sync_file
 from .._workers.units import Outcome, Unit
 from .checksums import file_checksum, tensor_checksums
 

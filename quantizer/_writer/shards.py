@@ -7,11 +7,11 @@ from contextlib import closing
 from pathlib import Path
 
 from .._errors import QuantizeError
+from .._files import sync_file
 from .._plan.tasks import Shard
 from .._progress import progress_bar
 from .._source.checkpoint import Checkpoint
 from .._wording import log, size
-from .._workers.crew import sync_file
 from .._workers.drive import drive
 from .._workers.supply import Supply
 from .._workers.units import Outcome, Unit

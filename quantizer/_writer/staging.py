@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from .._errors import BadWeights, QuantizeError
+from .._files import sync_file, write_durably
 from .._manifest import digest, json_bytes, read_manifest
 from .._source.checkpoint import CONFIG
 from .._source.side_files import MANIFEST, TUNING
 from .._source.store import Folder, Store
-from .._workers.crew import sync_file
 
 PARTIAL = ".partial"
 _RUN, _COMMIT = "run.json", "commit.json"
@@ -27,19 +27,6 @@ def check_output(output: Path, source: Store) -> None:
         if root.is_relative_to(target) or target.is_relative_to(root):
             relation = "is" if root == target else "holds" if root.is_relative_to(target) else "lies inside"
             raise QuantizeError(f"the output {output} {relation} the source; choose another folder with --output")
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    """Either all of it appears or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.new")
-    try:
-        temporary.write_bytes(data)
-        sync_file(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    sync_file(path.parent)
 
 
 class Staging:
