@@ -23,6 +23,7 @@ from tests.support.models import in_transformers
 ON_GPU = torch.cuda.is_available()
 INSIDE = Path(__file__).with_name("inside")
 PYTHON = Path(os.environ.get("NIBBLEWISE_VLLM_PYTHON") or Path(__file__).parents[2] / ".venv-vllm/bin/python")
+VERSION = next((path.name[5:9] for path in PYTHON.parents[1].glob("lib/*/site-packages/vllm-*.dist-info")), "")
 # No usage reports, and nothing beyond the loopback interface.
 PRIVATE = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
@@ -50,7 +51,7 @@ def environment(folder):
     inherited = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE")}
     paths = os.pathsep.join(filter(None, [str(INSIDE), os.environ.get("PYTHONPATH") if ON_GPU else None]))
     # From 0.35 on, vLLM's CPU runner has Triton kernels of its own.
-    if not ON_GPU and not list(PYTHON.parents[1].glob("lib/*/site-packages/vllm-0.3[34].*")):
+    if not ON_GPU and VERSION >= "0.35":
         inherited |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     own = {"PYTHONPATH": paths, "VLLM_CACHE_ROOT": str(PYTHON.parents[1] / "cache" if not ON_GPU else folder)}
     return inherited | PRIVATE | ({} if ON_GPU else ON_CPU) | own | {"VLLM_CONFIG_ROOT": str(folder)}

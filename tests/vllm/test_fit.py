@@ -8,12 +8,13 @@ from quantizer import Options, quantize
 from tests.support.checkpoints import write
 from tests.support.families import shrunk
 
-from .harness import ON_GPU
+from .harness import ON_GPU, VERSION
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.xdist_group("vllm"),
     pytest.mark.skipif(ON_GPU, reason="what is absent has stand-ins on the CPU"),
+    pytest.mark.skipif(VERSION > "0.33", reason="it calls the cache planner of vLLM 0.33"),
 ]
 BLOCK_SIZES = {"deepseek_v4": 256, "minimax_m3": 128}
 
@@ -59,4 +60,5 @@ def test_weights_and_cache_are_within_a_tenth(vllm, tmp_path, out, family, layou
         enable_expert_parallel="--enable-expert-parallel" in report.serve[-1],
         **flags,
     )
+    assert "error" not in real, real["error"]
     assert real == pytest.approx({part: report.memory_per_card[part] for part in ("weights", "kv_cache")}, rel=0.1)
