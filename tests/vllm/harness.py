@@ -50,8 +50,8 @@ ENGINE = {
 def environment(folder):
     inherited = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE")}
     paths = os.pathsep.join(filter(None, [str(INSIDE), os.environ.get("PYTHONPATH") if ON_GPU else None]))
-    # From 0.35 on, vLLM's CPU runner has Triton kernels of its own.
-    if not ON_GPU and VERSION >= "0.35":
+    # From 0.34 on, vLLM's CPU runner has Triton kernels of its own.
+    if not ON_GPU and VERSION >= "0.34":
         inherited |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     own = {"PYTHONPATH": paths, "VLLM_CACHE_ROOT": str(PYTHON.parents[1] / "cache" if not ON_GPU else folder)}
     return inherited | PRIVATE | ({} if ON_GPU else ON_CPU) | own | {"VLLM_CONFIG_ROOT": str(folder)}
