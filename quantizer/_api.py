@@ -12,9 +12,9 @@ def plan(
 ) -> Report:
     """What `quantize` would do, from the headers alone. Writes nothing."""
     with user_errors():
-        from ._jobs.quantize import Job
+        from ._jobs.quantize import dry_run
 
-        return Job(model, scheme, output, options or Options()).report()
+        return dry_run(model, scheme, output, options or Options())
 
 
 def quantize(

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from model_registry._patterns import compress
 
@@ -40,4 +41,9 @@ def table(rows: Iterable[Iterable[object]]) -> str:
 
 def natural_key(name: str) -> str:
     """Sorts layer 2 before layer 10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+    return ".".join(map(_zero_filled, name.split(".")))
+
+
+@lru_cache(maxsize=4096)
+def _zero_filled(word: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), word)

@@ -47,6 +47,10 @@ class Scheme:
         if not 1 <= len(self.search.steps) <= 255:
             raise SchemeError(f"{self.name}: the search needs 1 to 255 steps")
 
+    def __hash__(self) -> int:
+        """Cheap, since planning asks for it millions of times."""
+        return self.values.bits << 16 | self.scales.group << 1 | self.rotated
+
     def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """The float32 matrix that a module's tensors, keyed by suffix, stand for."""
         weight = self.values._decode(tensors[self._codes_name])

@@ -3,18 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
-from .._results import Report
+from .._results import Report, TensorChoice
 from .._wording import size, some, table
 
 
 def report_json(report: Report) -> dict[str, Any]:
+    as_dict = cache(TensorChoice._asdict)
     return {
         **vars(report),
         "output": str(report.output),
         "roles": [asdict(role) | {"bits_per_weight": role.bits_per_weight} for role in report.roles],
-        "tensors": {name: choice._asdict() for name, choice in report.tensors.items()},
+        "tensors": {name: as_dict(choice) for name, choice in report.tensors.items()},
     }
 
 

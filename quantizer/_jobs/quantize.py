@@ -137,6 +137,11 @@ class Job:
         }
 
 
+@_without_cycle_collection()
+def dry_run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:
+    return Job(model, scheme, output, options).report()
+
+
 def run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:
     with closing(Workforce(options)) as workforce:
         job = Job(model, scheme, output, options)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ class Stored(NamedTuple):
         return Stored(self.name, self.dtype, self.shape[1:], self.file, offset)
 
     def viewed(self, dtype: str, *shape: int) -> "Stored":
-        return Stored(self.name, dtype, shape, self.file, self.offset)
+        same = dtype == self.dtype and shape == self.shape
+        return self if same else Stored(self.name, dtype, shape, self.file, self.offset)
 
 
 def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -142,7 +144,7 @@ def _tensor(name: str, entry: Any, file: str, base: int) -> Stored:
         raise ValueError(f"the unsupported dtype {str(dtype)[:40]}")
     if not _counts(shape, MAX_AXIS_LENGTH) or len(shape) > MAX_AXES:
         raise ValueError(f"a shape that is not up to {MAX_AXES} whole numbers up to 2^40")
-    tensor = Stored(name, dtype, tuple(shape), file, 0)
-    if not _counts(offsets, 1 << 63) or len(offsets) != 2 or offsets[1] - offsets[0] != tensor.nbytes:
+    size = math.prod(shape) * DTYPES[dtype].itemsize
+    if not _counts(offsets, 1 << 63) or len(offsets) != 2 or offsets[1] - offsets[0] != size:
         raise ValueError(f"offsets that do not fit {dtype} {shape}")
-    return Stored(name, dtype, tensor.shape, file, base + offsets[0])
+    return Stored(name, sys.intern(dtype), tuple(shape), file, base + offsets[0])
