@@ -37,13 +37,26 @@ def _reciprocal(scale: Any) -> Any:
 
 
 @_inline
+def _grid(spec: Any) -> Any:
+    return _run(spec, 0), _run(spec, RUN), _run(spec, 2 * RUN), spec[3 * RUN], spec[3 * RUN + 1], spec[3 * RUN + 2]
+
+
+@_inline
+def _nearest_level(v: Any, grid: Any) -> Any:
+    borders, levels, _, low, high, _ = grid
+    return smaller(larger(lanes.floor(v + 0.5), low), high) if low < high else interval_value(v, borders, levels)
+
+
+@_inline
 def _nearest(v: Any, grid: Any) -> Any:
     """The nearest values and their codes."""
-    borders, levels, codes, low, high = grid
+    borders, _, both, low, high, unit = grid
     if low < high:
-        level = smaller(larger(lanes.floor(v + 0.5), low), high)
+        level = _nearest_level(v, grid)
         return level, level - low
-    return interval_value(v, borders, levels), interval_value(v, borders, codes)
+    found = interval_value(v, borders, both)
+    entry = lanes.floor(found / RUN)
+    return entry * unit, found - entry * RUN
 
 
 @_kernel
@@ -94,7 +107,7 @@ def _refit(x: Any, importance: Any, size: int, table: Any, steps: int, scales: A
 
 @_kernel
 def _pick(x: Any, importance: Any, size: int, spec: Any, candidates: Any, choice: Any, codes: Any) -> None:
-    grid = _run(spec, 0), _run(spec, RUN), _run(spec, 2 * RUN), spec[3 * RUN], spec[3 * RUN + 1]
+    grid = _grid(spec)
     per_row, zero = len(importance) // size, _run(np.zeros(RUN, f32), 0)
     errors, inverses = np.empty(per_row, f32), np.empty(per_row, f32)
     for first in range(0, len(choice), per_row):
@@ -108,7 +121,7 @@ def _pick(x: Any, importance: Any, size: int, spec: Any, candidates: Any, choice
                 sums = zero
                 for start in range(group * size, (group + 1) * size, RUN):
                     run = _run(row, start)
-                    miss = run - _nearest(run * inverses[group], grid)[0] * scales[group]
+                    miss = run - _nearest_level(run * inverses[group], grid) * scales[group]
                     sums = sums + miss * miss * _run(importance, start)
                 error, old = lanes.total(sums), chosen[group]
                 chosen[group] = np.uint8(index) if error < errors[group] else old
@@ -125,7 +138,7 @@ def _pick(x: Any, importance: Any, size: int, spec: Any, candidates: Any, choice
 @_kernel
 def _pick_with_feedback(x: Any, feed: Any, cost: Any, spec: Any, candidates: Any, choice: Any, codes: Any) -> None:
     """Lanes run across rows. The last round repeats each row's best candidate, and keeps its results."""
-    grid = _run(spec, 0), _run(spec, RUN), _run(spec, 2 * RUN), spec[3 * RUN], spec[3 * RUN + 1]
+    grid = _grid(spec)
     rows, count, zero = len(choice), len(candidates), _run(np.zeros(RUN, f32), 0)
     residuals, scales, inverses = np.empty(len(cost) * RUN, f32), np.empty(RUN, f32), np.empty(RUN, f32)
     errors, best = np.empty(RUN, f32), np.empty(RUN, f32)
@@ -161,11 +174,12 @@ def _rotate(x: Any) -> None:
 
 @cache
 def _spec(values: Table | Integers) -> np.ndarray:
-    """A table's borders, levels and codes, each padded to a run; then the ends of a range of integers."""
+    """A table's borders, levels, and entries with codes, each padded to a run; then integers' ends, and the unit."""
     if isinstance(values, Integers):
-        return np.array([*[0.0] * 3 * RUN, *values._range], f32)
-    padded = [[*part, *[math.inf] * (RUN - len(part))] for part in (values._borders, values._levels, values._codes)]
-    return np.array([*padded[0], *padded[1], *padded[2], 0, 0], f32)
+        return np.array([*[0.0] * 3 * RUN, *values._range, 1], f32)
+    both = [values.entries[code] * RUN + code for code in values._codes]  # so that one lookup finds the two
+    padded = [[*part, *[math.inf] * (RUN - len(part))] for part in (values._borders, values._levels, both)]
+    return np.array([*padded[0], *padded[1], *padded[2], 0, 0, values.unit], f32)
 
 
 @cache
