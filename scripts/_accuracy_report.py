@@ -1,16 +1,21 @@
 """Turns the measured figures into the tables and charts of docs/accuracy.md."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 MODELS = ("SmolLM2", "Granite")
 Figures = Mapping[str, Mapping[str, float]]
+Series = Mapping[str, tuple[str, str, str]]  # by label: a pattern for the keys, a marker and a colour
 
 
 def _cell(figures: Figures, key: str) -> str:
-    return f"{figures[key]['kl']:.3g} ± {figures[key]['error']:.1g}" if key in figures else ""
+    kl, error = figures[key]["kl"], figures[key]["error"]
+    decimals = 2 - math.floor(math.log10(kl))
+    return f"{kl:.{decimals}f} ± {error:.{decimals}f}"
 
 
 def _rows(figures: Figures, table: str) -> list[str]:
@@ -39,27 +44,42 @@ def _importance_table(figures: Figures) -> str:
     return "\n".join(lines)
 
 
-def _chart(figures: Figures, path: Path, series: Mapping[str, tuple[str, str, str]], labelled: bool) -> None:
+def _panel(axis: Any, figures: Figures, model: str, series: Series, labelled: Callable[[float], bool]) -> None:
+    labels = []
+    for label, (pattern, marker, colour) in series.items():
+        points = {k.split("/")[2]: v for k, v in figures.items() if re.match(f"{model}/{pattern}", k)}
+        bits, kl, error = ([point[field] for point in points.values()] for field in ("bits", "kl", "error"))
+        axis.errorbar(bits, kl, error, fmt=marker, color=colour, label=label, markersize=5)
+        labels += [(y, x, name, colour) for name, x, y in zip(points, bits, kl, strict=True) if labelled(x)]
+    axis.set(title=model, xlabel="bits per weight", ylabel="KL divergence", yscale="log")
+    axis.grid(alpha=0.3, which="both")
+    axis.margins(x=0.2 if labels else 0.05)
+    low, high = axis.get_ylim()
+    tops: dict[int, float] = defaultdict(float)
+    for y, x, name, colour in sorted(labels):
+        # A label moves up if the one below, at about the same bits, is in its way.
+        height = tops[round(x * 4)] = max(y, tops[round(x * 4)] * (high / low) ** 0.035)
+        axis.annotate(name, (x, height), (6, -2), textcoords="offset points", fontsize=7, color=colour)
+
+
+def _chart(figures: Figures, path: Path, series: Series, close_up: bool) -> None:
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, 2, figsize=(11, 4.6), layout="constrained")
-    for axis, model in zip(axes, MODELS, strict=True):
-        for label, (pattern, marker, colour) in series.items():
-            points: dict[str, Any] = {
-                k.split("/")[2]: v for k, v in figures.items() if re.match(f"{model}/{pattern}", k)
-            }
-            bits, kl, error = ([point[field] for point in points.values()] for field in ("bits", "kl", "error"))
-            axis.errorbar(bits, kl, error, fmt=marker, color=colour, label=label, markersize=5)
-            for name, point in points.items() if labelled else ():
-                left = label != "nibblewise"
-                axis.annotate(
-                    name, (point["bits"], point["kl"]), (-6 if left else 6, -2), textcoords="offset points",
-                    fontsize=6, color=colour, ha="right" if left else "left",
-                )  # fmt: skip
-        axis.set(title=model, xlabel="bits per weight", ylabel="KL divergence", yscale="log")
-        axis.grid(alpha=0.3, which="both")
-    axes[0].legend()
-    figure.savefig(path, dpi=110)
+    figure, axes = plt.subplots(
+        1 + close_up, 2, figsize=(12, 4.6 * (1 + close_up)), layout="constrained", squeeze=False
+    )
+    crowded = {key: value for key, value in figures.items() if _is_crowded(value["bits"])}
+    for column, model in enumerate(MODELS):
+        _panel(axes[0, column], figures, model, series, lambda bits: close_up and not _is_crowded(bits))
+        if close_up:
+            _panel(axes[1, column], crowded, model, series, _is_crowded)
+            axes[1, column].set_title(f"{model}, 4 to 5 bits")
+    axes[0, 0].legend()
+    figure.savefig(path, dpi=100)
+
+
+def _is_crowded(bits: float) -> bool:
+    return 4 < bits < 5.1
 
 
 def write_report(figures: Figures, docs: Path) -> None:
@@ -80,5 +100,5 @@ def write_report(figures: Figures, docs: Path) -> None:
         "by layer order": ("allocation/by layer", "s", "tab:orange"),
         "uniform": ("allocation/uniform", "x", "tab:blue"),
     }
-    _chart(figures, docs / "kl_by_bits.png", schemes, labelled=True)
-    _chart(figures, docs / "kl_by_allocation.png", allocations, labelled=False)
+    _chart(figures, docs / "kl_by_bits.png", schemes, close_up=True)
+    _chart(figures, docs / "kl_by_allocation.png", allocations, close_up=False)
