@@ -76,7 +76,8 @@ class Classifier:
             return self.family.model
         if stack == "vision":
             return self.family.vision_layer
-        return self.family.layer_with.get(marker or "", ()) + self.family.layer
+        own = self.family.mtp_layer if stack == "mtp" else ()
+        return own + self.family.layer_with.get(marker or "", ()) + self.family.layer
 
     def _role(self, place: Place, rule: Rule) -> str:
         if place.stack == "vision":

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 ENTRY_POINT_GROUP = "nibblewise.families"
 STACKS = ("layers", "mtp", "vision")
 _BUILT_IN = Path(__file__).parent / "_families"
-_RULE_TABLES = ("layer", "vision_layer", "model")
+_RULE_TABLES = ("layer", "mtp_layer", "vision_layer", "model")
 _KEYS = {
     **dict.fromkeys(("name", "title", "extends"), str),
     **dict.fromkeys(("format_version", "norm_offset", "least_expert_share"), int),
@@ -41,6 +41,7 @@ class Family:
     mtp_continues_layers: bool = False
     layer: Rules = ()
     layer_with: Mapping[str, Rules] = field(default_factory=dict)
+    mtp_layer: Rules = ()
     vision_layer: Rules = ()
     model: Rules = ()
 
@@ -81,6 +82,7 @@ def _build(raw: dict[str, Any], default_name: str) -> Family:
         mtp_continues_layers=raw.get("mtp_continues_layers", base.mtp_continues_layers),
         layer=_rules(raw.get("layer", {})) + base.layer,
         layer_with={**base.layer_with, **conditional},
+        mtp_layer=_rules(raw.get("mtp_layer", {})) + base.mtp_layer,
         vision_layer=_rules(raw.get("vision_layer", {})) + base.vision_layer,
         model=_rules(raw.get("model", {})) + base.model,
     )

@@ -71,10 +71,13 @@ def _names(inventory: Inventory, group: Group) -> list[str]:
 
 
 def _outside_the_layers(inventory: Inventory) -> list[str]:
-    """Whatever is not excluded counts as quantized, and the server renames the modules of vision towers."""
+    """Whatever is not excluded counts as quantized, and the server renames the modules of vision towers.
+
+    It also builds modules of its own for some drafts. They lie in no layer, so their names hold no number.
+    """
     roots = {
         re.sub(r"^(model\.)?", "", name).partition(".")[0]
         for name, target in inventory.targets.items()
         if target.role == "vision"
     }
-    return [rf"re:(.*\.)?{re.escape(root)}(\..*)?$" for root in sorted(roots)]
+    return [r"re:\D*$", *(rf"re:(.*\.)?{re.escape(root)}(\..*)?$" for root in sorted(roots))]

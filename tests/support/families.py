@@ -17,7 +17,7 @@ from .tables import TABLES
 def _names(pattern, layers):
     """Of the kept layers and experts; a vision tower keeps one layer."""
     pattern = re.sub(r"experts\.\{[^}]*\}", f"experts.{{0-{EXPERTS - 1}}}", pattern)
-    kept = (0,) if re.search(r"vis(ion|ual)|^mtp", pattern) else layers
+    kept = (0,) if re.search(r"vis(ion|ual)", pattern) else (0, 1, 2) if pattern.startswith("mtp") else layers
     for name in expand([pattern]):
         layer = re.search(r"(?:layers|blocks|mtp)\.(\d+)\.", name)
         if layer is None:

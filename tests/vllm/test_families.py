@@ -15,12 +15,12 @@ from .harness import ON_GPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 ABSENT = {"STAND_IN_FOR_GPU_LIBRARIES": "1"}
-WITH_MTP = ("step3", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
-UNLOADED_DRAFTS = {
-    ("deepseek_v4", False): "mtp.",
-    ("deepseek_v4", True): "mtp.",
-    # With any compressed-tensors config, this draft asks for an attention parameter that no checkpoint holds.
-    ("step3", True): "model.layers.3.",
+DRAFTS = {
+    **{
+        name: {"method": "mtp", "num_speculative_tokens": 1}
+        for name in ("step3", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
+    },
+    "deepseek_v4": {"method": "dspark", "num_speculative_tokens": 5},
 }
 # Parameters that no checkpoint holds: the attention's optional scales, and the head that a draft borrows.
 OPTIONAL = r"\.(_?[qkv]_(scale|zero_point)|prob_scale|shared_head\.head\.weight)$"
@@ -29,9 +29,11 @@ OPTIONAL = r"\.(_?[qkv]_(scale|zero_point)|prob_scale|shared_head\.head\.weight)
 def check_loading(vllm, out, family="", stock=False, classes="", **engine):
     if ON_GPU:
         pytest.skip("loading is shown on the CPU, where what is absent has stand-ins")
-    unloaded_draft = UNLOADED_DRAFTS.get((family, stock), ())
-    drafts = family in WITH_MTP and not unloaded_draft
-    draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}} if drafts else {}
+    # With any compressed-tensors config, Step's draft asks for an attention parameter that no checkpoint holds.
+    unloaded_draft = "model.layers.3." if stock and family == "step3" else ()
+    if family == "deepseek_v4" and not classes:  # Its class for the CPU has no draft.
+        unloaded_draft = "mtp."
+    draft = {"speculative_config": DRAFTS[family]} if family in DRAFTS and not unloaded_draft else {}
     variables = {"STAND_IN_FOR_STOCK_KERNELS": "1"} if stock else {"NIBBLEWISE_FP8_WEIGHT_ONLY": "1"}
     result = vllm.ask(
         "loading",
@@ -43,7 +45,8 @@ def check_loading(vllm, out, family="", stock=False, classes="", **engine):
     )
     assert "error" not in result, result["error"]
     assert [name for name in result["unread"] if not name.startswith(unloaded_draft)] == []
-    assert [name for name in result["unfilled"] if not re.search(OPTIONAL, name)] == []
+    borrowed = ["model.embed_tokens.weight", "lm_head.weight"] if draft and family == "deepseek_v4" else []
+    assert [name for name in result["unfilled"] if not re.search(OPTIONAL, name)] == borrowed
     assert bool(result["served_by_us"]) != stock
 
 

@@ -37,6 +37,7 @@ def install():
 
 def _choose_classes(name, maker):
     """These models have classes of their own for each maker's cards, with loaders of their own."""
+    from vllm.config import VllmConfig
     from vllm.platforms.cpu import CpuPlatform
     from vllm.platforms.interface import DeviceCapability
     from vllm.v1.worker.workspace import init_workspace_manager
@@ -46,8 +47,12 @@ def _choose_classes(name, maker):
     init_workspace_manager(torch.device("cpu"))
     if name == "deepseek_v4":
         CpuPlatform.get_device_capability = staticmethod(lambda *_, **__: DeviceCapability(9, 0))
+        VllmConfig._validate_v1_model_runner = lambda _: (
+            None
+        )  # It refuses the draft, which only the GPU's runner can run.
     package = importlib.import_module(f"vllm.models.{name}")
-    for module in (importlib.import_module(f"{package.__name__}.{maker}.{file}") for file in ("model", "mtp")):
+    files = ("model", "dspark" if name == "deepseek_v4" else "mtp")
+    for module in (importlib.import_module(f"{package.__name__}.{maker}.{file}") for file in files):
         vars(package).update({key: value for key, value in vars(module).items() if key in package.__all__})
     if name == "deepseek_v32":
         package.GlmMoeDsaForCausalLM = package.DeepseekV32ForCausalLM
