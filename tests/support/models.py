@@ -25,6 +25,9 @@ SETTINGS = {
     "Qwen3MoeForCausalLM": TEXT
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "intermediate_size": 512}
     | {"num_hidden_layers": 3, "mlp_only_layers": [0]},
+    "Gemma4ForCausalLM": TEXT
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 192}
+    | {"intermediate_size": 256, "global_head_dim": 128, "hidden_size_per_layer_input": 0},
     "MixtralForCausalLM": TEXT | ROUTED,
     "GraniteMoeForCausalLM": TEXT | ROUTED | {"head_dim": 64, "logits_scaling": 2.0, "attention_multiplier": 0.1},
     "MiniMaxM2ForCausalLM": TEXT | ROUTED | {"scoring_func": "sigmoid", "use_routing_bias": True, "rotary_dim": 128},

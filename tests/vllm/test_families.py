@@ -118,8 +118,8 @@ def test_an_output_made_from_jang(vllm, tmp_path, out):
     assert vllm.gaps(out).max() < 1e-3
 
 
-@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "Qwen3ForCausalLM"])
-def test_the_plain_families(vllm, tmp_path, out, architecture):
+@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "Qwen3ForCausalLM", "Gemma4ForCausalLM"])
+def test_models_that_transformers_saves(vllm, tmp_path, out, architecture):
     quantize(tiny(tmp_path / "source", architecture), "rfa_s", out)
     assert vllm.gaps(out).max() < 1e-3
     check_loading(vllm, out)
