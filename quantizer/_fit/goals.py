@@ -1,6 +1,6 @@
 """What a budget is, and the two that count bytes on disk. Each sizes a group in its own terms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from schemes import Scheme
@@ -25,13 +25,6 @@ class Goal(Protocol):
     def shortfall(self, missing: float, free: Sequence[Group]) -> str: ...
 
 
-def ungrouped(inventory: Inventory) -> Iterable[tuple[Logical, str]]:
-    grouped = {member.matrix.tensor.name for group in inventory.groups for member in group.members}
-    return (
-        (inventory.checkpoint.tensors[name], t.role) for name, t in inventory.targets.items() if name not in grouped
-    )
-
-
 def kept_bytes(tensor: Logical) -> int:
     return tensor.weights * (tensor.encoding.bits if tensor.is_plain else 16) // 8
 
@@ -51,7 +44,7 @@ class _OnDisk:
 class TargetSize(_OnDisk):
     def budget(self, fixed: Sequence[Group], free: Sequence[Group]) -> float:
         tensors = len(self._inventory.targets) + 4 * sum(len(group.members) for group in self._inventory.groups)
-        rest = sum(kept_bytes(tensor) for tensor, _ in ungrouped(self._inventory)) + tensors * _HEADER_BYTES
+        rest = sum(kept_bytes(tensor) for tensor, _ in self._inventory.ungrouped()) + tensors * _HEADER_BYTES
         return parse_size(self._options.target_size or 0) - rest - sum(g.bytes_in(g.wanted) for g in fixed)
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:

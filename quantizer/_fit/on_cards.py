@@ -10,10 +10,10 @@ from .._errors import QuantizeError
 from .._layouts import Layout
 from .._options import Options
 from .._plan.inventory import Group, Inventory
-from .._plan.parallel import rank_shape, split_fault
+from .._plan.parallel import parallel_flags, rank_shape, split_fault
 from .cache import KV_BYTES, Workload, cache_bytes
 from .cards import GIB, Cards
-from .goals import kept_bytes, ungrouped
+from .goals import kept_bytes
 
 # Activations, graphs and the runtime, from a server's log on an R9700.
 OVERHEAD = int(2.7 * GIB)
@@ -27,7 +27,7 @@ class OnCards:
     """Sizes are those on one card."""
 
     def __init__(self, inventory: Inventory, options: Options, layout: Layout, cards: Cards) -> None:
-        self.cards, self._inventory, self._options = cards, inventory, options
+        self.cards, self._inventory = cards, inventory
         self.usable = options.usable_memory or USABLE
         context = options.context or inventory.checkpoint.count("max_position_embeddings")
         if (options.kv_dtype or "auto") not in KV_BYTES or not 0 < self.usable <= 1 or not context:
@@ -40,9 +40,7 @@ class OnCards:
         multiples = ((width, scheme.scales.group or 1 if scheme else 32) for width, scheme in widths)
         uneven = any(width % (cards.number * max(32, multiple)) for width, multiple in multiples)
         self.expert_parallel = cards.number > 1 and (options.expert_parallel or uneven)
-        self._experts = {
-            prefix: len({g.target.expert for g in own}) for prefix, own in inventory.expert_layers().items()
-        }
+        self._experts = inventory.expert_counts()
 
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         if group.target.role == "mtp":  # Loaded only for speculative decoding.
@@ -64,9 +62,9 @@ class OnCards:
     def weights(self, groups: Iterable[Group]) -> float:
         """With everything that is in no group."""
         rest = (
-            kept_bytes(tensor) / (self.cards.number if role in _CUT_BY_THE_SERVER else 1)
-            for tensor, role in ungrouped(self._inventory)
-            if role != "mtp"
+            kept_bytes(tensor) / (self.cards.number if target.role in _CUT_BY_THE_SERVER else 1)
+            for tensor, target in self._inventory.ungrouped()
+            if target.role != "mtp"
         )
         return sum(rest) + sum(self.size_of(group, group.wanted) for group in groups)
 
@@ -86,8 +84,7 @@ class OnCards:
         )
 
     def serve_flags(self) -> list[str]:
-        flags = [f"--tensor-parallel-size {self.cards.number}"] if self.cards.number > 1 else []
-        flags += ["--enable-expert-parallel"] if self.expert_parallel else []
+        flags = parallel_flags(self.cards.number, self.expert_parallel)
         flags += [f"--max-model-len {self.workload.context}", f"--gpu-memory-utilization {self.usable}"]
         context, sequences, _, batch_tokens = self.workload
         if cache_bytes(self._inventory, self.cards.number, self.workload._replace(batch_tokens=context)) > self.cache:

@@ -9,6 +9,7 @@ from model_registry._rules import ROLES
 
 from .._options import Options
 from .._plan.experts import spell
+from .._plan.parallel import parallel_flags
 from .._plan.plan import Plan
 from .._plan.tasks import Convert
 from .._results import Report, RoleSummary
@@ -97,18 +98,15 @@ def report_of(plan: Plan, output: Path, skipped: Mapping[str, str], options: Opt
         notes=(*plan.inventory.notes, *errors.notes),
         tensor_parallel=plan.tensor_parallel,
         serve=serve_commands(
-            shlex.quote(str(output)), plan.layout.needs_plugin, plan.fit.serve_flags or _serve_flags(options)
+            shlex.quote(str(output)),
+            plan.layout.needs_plugin,
+            plan.fit.serve_flags or parallel_flags(options.tp or 1, options.expert_parallel),
         ),
         allocation=plan.fit.allocation,
         memory_per_card=plan.fit.memory_per_card,
         relative_mse=errors.relative(errors.errors),
         worst=errors.worst(),
     )
-
-
-def _serve_flags(options: Options) -> list[str]:
-    flags = [f"--tensor-parallel-size {options.tp}"] if (options.tp or 1) > 1 else []
-    return [*flags, "--enable-expert-parallel"] if options.expert_parallel else flags
 
 
 def serve_commands(folder: str, needs_plugin: bool, flags: Iterable[str] = ()) -> tuple[str, ...]:

@@ -49,12 +49,10 @@ def module_patterns(inventory: Inventory, targets: Iterable[Target]) -> list[str
 
 def unquantized_modules(inventory: Inventory) -> list[str]:
     """Exact checkpoint names, which every reader understands, then patterns for the server's names."""
-    grouped = {member.matrix.tensor.name for group in inventory.groups for member in group.members}
     kept = {m.matrix.name: m.target for group in inventory.groups if not group.held for m in group.members}
-    for name, target in inventory.targets.items():
-        shape = inventory.checkpoint.tensors[name].shape
-        if name not in grouped and len(shape) > 1 and name.endswith(".weight"):
-            kept[module_name(name)] = target
+    for tensor, target in inventory.ungrouped():
+        if len(tensor.shape) > 1 and tensor.name.endswith(".weight"):
+            kept[module_name(tensor.name)] = target
     exact = [name for name, target in kept.items() if target.expert is None and target.role != "embedding"]
     in_layers = [target for target in kept.values() if target.place.stack]
     return [*dict.fromkeys(["lm_head", *exact]), _entry(r".*\.lm_head$"), *module_patterns(inventory, in_layers)]

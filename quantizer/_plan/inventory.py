@@ -78,6 +78,14 @@ class Inventory:
                 layers[group.target.place.prefix].append(group)
         return layers
 
+    def expert_counts(self) -> dict[str, int]:
+        return {prefix: len({g.target.expert for g in groups}) for prefix, groups in self.expert_layers().items()}
+
+    def ungrouped(self) -> list[tuple[Logical, Target]]:
+        """The tensors that are never quantized."""
+        grouped = {member.matrix.tensor.name for group in self.groups for member in group.members}
+        return [(self.checkpoint.tensors[name], target) for name, target in self.targets.items() if name not in grouped]
+
 
 def take_inventory(checkpoint: Checkpoint, family_file: str | Path | None = None) -> Inventory:
     known = load_family(Path(family_file).expanduser()) if family_file else find_family(checkpoint.config)

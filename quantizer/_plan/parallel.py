@@ -26,6 +26,12 @@ def rank_shape(inventory: Inventory, group: Group, tp: int, expert_parallel: boo
     return rows, group.members[0].matrix.columns // (ranks if group.target.rule.part in ("o", "down") else 1)
 
 
+def parallel_flags(tp: int, expert_parallel: bool) -> list[str]:
+    """For `vllm serve`."""
+    flags = [f"--tensor-parallel-size {tp}"] if tp > 1 else []
+    return [*flags, "--enable-expert-parallel"] if expert_parallel else flags
+
+
 def kv_heads(inventory: Inventory) -> int | None:
     return inventory.checkpoint.count("num_key_value_heads", "num_attention_groups")
 

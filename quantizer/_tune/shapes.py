@@ -23,7 +23,7 @@ def shapes_of(inventory: Inventory, tp: int, expert_parallel: bool) -> list[Shap
     for group in inventory.groups:
         group.held = group.source_scheme
     Splits(inventory).require(tp, expert_parallel)
-    counts = {prefix: len({g.target.expert for g in groups}) for prefix, groups in inventory.expert_layers().items()}
+    counts = inventory.expert_counts()
     top = inventory.checkpoint.count("num_experts_per_tok", "num_experts_per_token", "moe_top_k", "top_k_experts") or 1
 
     def shape(group: Group, scheme: Scheme) -> Shape:
