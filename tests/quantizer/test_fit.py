@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from quantizer import Options, plan, quantize, verify
 from quantizer._calibrate.measurements import Measurements
 from quantizer._fit.allocate import Offer, allocate, least_size
+from quantizer._fit.cache import Workload, cache_bytes
 from quantizer._plan.inventory import take_inventory
 from quantizer._source.checkpoint import open_checkpoint
 from tests.support.checkpoints import decoder, refused, succeeds, write
@@ -41,6 +42,21 @@ def test_full_size_models_fit_their_cards(tmp_path, name, settings, cards):
             and len({role.scheme for role in report.roles if role.role == "routed_expert"}) > 1
         )
     assert ("--enable-expert-parallel" in report.serve[-1]) == (name == "MiniMax-M2.7")
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "expected"),
+    [
+        ("qwen3_moe_fp8", 1, 100_000 * 2 * 256 * 2),  # grouped
+        ("qwen3_moe_fp8", 4, 100_000 * 2 * 128 * 2),  # with fewer heads than ranks
+        ("deepseek_v3", 4, 2 * 100_000 * 576 * 2),  # latent, without its MTP layer
+        ("gemma4", 1, (100_000 * 512 + (16 + 8192) * 256) * 2 * 2),  # global and sliding
+        ("qwen3_5_moe", 1, 100_000 * 2 * 256 * 2 + 3 * 4 * 128 * 128 * 4),  # full and linear
+    ],
+)
+def test_the_cache_of_each_kind_of_attention(tmp_path, family, tp, expected):
+    inventory = take_inventory(open_checkpoint(tiny_release(tmp_path, family)))
+    assert cache_bytes(inventory, tp, Workload(100_000, 1, 2, 4096)) == expected
 
 
 @pytest.mark.parametrize(
