@@ -1,21 +1,25 @@
 """The second pass: encodes each layer with error feedback while its inputs are at hand."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from schemes._search.encode import encode
+from schemes import Scheme
+from schemes._search.feedback import Feedback, plan_feedback
 
 from .._evaluate.runner import Runner
 from .._files import OpenFiles
 from .._plan.inventory import Group, Inventory
 from .._plan.tasks import Convert
 from .._source.reader import Reader
-from .._workers.checks import squared_sums
+from .._workers.checks import NORMS, encode_with_norms, squared_sums
+from .._workers.graphs import Lane
 from .._workers.output import Output, as_bytes
 from .._workers.statistics import StatisticsCache
 from .._workers.supply import Supply
@@ -34,6 +38,7 @@ class FeedbackPass:
         self._runner, self._sequences, self._folder, self._workers = runner, sequences, folder, workers
         self._layers = groups_by_layer(inventory)
         self._reader, self._cache = Reader(inventory.checkpoint.paths(), runner.skeleton.device), StatisticsCache()
+        self._lane = Lane(self._reader.device) if self._reader.device.type == "cuda" else None
 
     def __call__(self, units: Sequence[Unit], supply: Supply, record: Record) -> None:
         groups = {m.matrix.name: g for layer in self._layers.values() for g in layer for m in g.members}
@@ -66,13 +71,17 @@ class FeedbackPass:
         assert group.held is not None and units[0].guide is not None
         guidance = units[0].guide.resolve(self._reader, self._cache)
         hessian = None if guidance.importance is None else hessians.of(group, guidance.importance)
+        feedback = None if hessian is None else plan_feedback(group.held, hessian, guidance.balance)
         rows = torch.cat([self._reader.rows(matrix, 0, matrix.rows) for matrix, _ in group.members])
-        sizes = torch.linalg.vector_norm(rows, dim=1)
-        tensors, errors = encode(group.held, rows, guidance._replace(hessian=hessian))
-        norms, tensors = (
-            torch.stack([errors, sizes]).cpu().double().numpy(),
-            {suffix: t.cpu() for suffix, t in tensors.items()},
-        )
+        self._reader.release()
+        inputs = {"rows": rows, **guidance._asdict(), **(feedback._asdict() if feedback else {})}
+        inputs = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+        work = partial(_encode_rows, group.held)
+        if self._lane and group.target.expert is not None:  # Only experts repeat a shape often enough for a graph.
+            results = self._lane.run(group.held, work, inputs, self._reader.arena)
+        else:
+            results = {name: as_bytes(tensor.cpu()) for name, tensor in work(inputs).items()}
+        norms, specs = results.pop(NORMS).view(np.float32).reshape(2, -1), group.held._tensors(*rows.shape)
         firsts, outcomes = {}, []
         for number, (matrix, _) in enumerate(group.members):
             firsts[matrix.name] = sum(member.matrix.rows for member in group.members[:number])
@@ -83,8 +92,15 @@ class FeedbackPass:
             sums = squared_sums(norms[:, own], unit.task, self._reader)
             with closing(OpenFiles()) as files:
                 output = Output(self._folder / unit.output_file, files)
-                output.write_rows(
-                    unit.task, unit.start, {s: as_bytes(t[own] if t.ndim == 2 else t) for s, t in tensors.items()}
-                )
+                own_rows = {
+                    suffix: data.reshape(len(rows), -1)[own].ravel() if specs[suffix].row_span else data
+                    for suffix, data in results.items()
+                }
+                output.write_rows(unit.task, unit.start, own_rows)
                 outcomes.append(Outcome(unit.number, *sums, False, output.spans()))
         return outcomes
+
+
+def _encode_rows(scheme: Scheme, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    feedback = Feedback(*(tensors[name] for name in Feedback._fields)) if "order" in tensors else None
+    return encode_with_norms(scheme, tensors["rows"], tensors, feedback)

@@ -14,29 +14,32 @@ from .probe import Probe
 
 _EXPERT_TOKENS = 4096  # those with the largest routing weights
 # Heavy, because the text that a model meets is never the text that it was calibrated on.
-_DAMPING, _EXPERT_DAMPING = 0.15, 0.4
-_DOWN_DAMPING, _TOKENS_PER_DOWN_COLUMN = 0.6, 8
-_HUGE = 30  # times the median token's size
+_DAMPING, _EXPERT_DAMPING, _DOWN_DAMPING = 0.15, 0.65, 1.0
+_LAYER_SHARE = 0.35
 
 
-def _shrunk(moments: Tensor, tokens: int, prior: Tensor, damping: float = _DAMPING) -> Tensor:
+def _shrunk(moments: Tensor, tokens: int, prior: Tensor, least: float) -> Tensor:
     """With few tokens for its width, the estimate fades into the prior: a matrix, or else a diagonal."""
-    share = damping + (1 - damping) * len(moments) / (len(moments) + 2 * tokens)
+    share = least + (1 - least) * len(moments) / (len(moments) + 2 * tokens)
     moments = moments * ((1 - share) / moments.diagonal().mean().clamp(min=1e-30))
     (moments if prior.ndim == 2 else moments.diagonal()).add_(prior, alpha=share)
     return moments
 
 
-def _of_down(x: Tensor) -> Tensor | None:
-    """An expert's inner values are sparse, so only many tokens, or huge ones, say anything about other text."""
-    if not len(x):
+def _damped(moments: Tensor, tokens: int, damping: float) -> Tensor:
+    """Alike for every column. A quiet one would otherwise be given huge errors, and spoil its group's scale."""
+    diagonal = moments.diagonal()
+    typical = torch.maximum(diagonal.median(), 1e-4 * diagonal.mean()).clamp(min=1e-30)
+    diagonal.add_(typical * (damping * (1 + len(moments) / tokens)))
+    return moments
+
+
+def _of_down(inner: Tensor, routing: Tensor) -> Tensor | None:
+    """An expert's inner values are sparse and of any size, so each token counts by its size, not by the square."""
+    if not len(inner):
         return None
-    sizes = x.norm(dim=1, keepdim=True)
-    excess = (sizes / (_HUGE * sizes.median()).clamp(min=1e-30)).clamp_(min=1)
-    if len(x) < _TOKENS_PER_DOWN_COLUMN * x.shape[1] and excess.max() == 1:
-        return None
-    x = x / excess  # Or the other tokens would pay any price for these.
-    return _shrunk(x.T @ x, len(x), x.new_ones(x.shape[1]), _DOWN_DAMPING)
+    x = inner * (routing / inner.norm(dim=1, keepdim=True).clamp(min=1e-20)).abs().sqrt()
+    return _damped(x.T @ x, len(x), _DOWN_DAMPING)
 
 
 class Hessians:
@@ -58,9 +61,9 @@ class Hessians:
         self._routed.append((inputs, experts, weights))
 
     def of(self, group: Group, importance: Tensor) -> Tensor | None:
-        """`importance` has a mean of 1, and so has the result's diagonal."""
+        """Up to a factor. `importance` has a mean of 1."""
         if group in self._moments:
-            return _shrunk(self._moments.pop(group), self._tokens[group], importance)
+            return _shrunk(self._moments.pop(group), self._tokens[group], importance, _DAMPING)
         if (expert := group.target.expert) is None or not self._routed:
             return None
         inputs, experts, weights = self._all_routed
@@ -68,9 +71,9 @@ class Hessians:
         routing, order = weights[tokens, slots].float().sort(descending=True, stable=True)
         x, routing = inputs[tokens[order[:_EXPERT_TOKENS]]], routing[:_EXPERT_TOKENS, None]
         if not shares_layer_input(group):
-            return _of_down(self._probe.inner(F.linear(x, self._probe.experts.gate_up_proj[expert])) * routing)
+            return _of_down(self._probe.inner(F.linear(x, self._probe.experts.gate_up_proj[expert])).float(), routing)
         x = x * routing
-        return _shrunk(x.T @ x, len(x), _shrunk(self._layer_moments, len(inputs), importance), _EXPERT_DAMPING)
+        return _damped(_shrunk(x.T @ x, len(x), self._layer_moments, _LAYER_SHARE), len(inputs), _EXPERT_DAMPING)
 
     @cached_property
     def _all_routed(self) -> tuple[Tensor, ...]:
@@ -78,4 +81,5 @@ class Hessians:
 
     @cached_property
     def _layer_moments(self) -> Tensor:
-        return torch.stack([inputs.float().T @ inputs.float() for inputs, _, _ in self._routed]).sum(0)
+        moments = torch.stack([inputs.float().T @ inputs.float() for inputs, _, _ in self._routed]).sum(0)
+        return moments / moments.diagonal().mean().clamp(min=1e-30)

@@ -22,7 +22,7 @@ from .._progress import progress_bar
 from .measurements import Measurements
 from .probe import Probe, Visit, groups_by_layer
 
-SEQUENCES = 8
+SEQUENCES = 16
 
 
 def measure_sensitivity(runner: Runner, inventory: Inventory, sequences: Tensor, measured: Measurements) -> None:

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 
 from schemes import BlockScales
-from schemes._search.encode import Guidance, encode
+from schemes._search.encode import Guidance
 
 from .._errors import BadWeights, QuantizeError
 from .._files import OpenFiles
 from .._plan.tasks import Convert, Copy
 from .._source.header import DTYPES
 from .._source.reader import CPU, Reader, row_runs
-from .checks import has_non_finite, squared_sums
+from .checks import NORMS, encode_with_norms, has_non_finite, squared_sums
 from .graphs import Lane
 from .output import Output, as_bytes
 from .statistics import StatisticsCache
 from .units import Outcome, Unit
 
 SMALLEST_PIECE = 1 << 14
-_NORMS = "norms"
 
 
 class Worker:
@@ -124,9 +123,7 @@ class Worker:
 
         def work(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             rows = matrix.decode({suffix: tensors[suffix] for suffix in parts}, early, stop - start)
-            sizes = torch.linalg.vector_norm(rows, dim=1)
-            encoded, errors = encode(scheme, rows, Guidance(*map(tensors.get, Guidance._fields)))
-            return {**encoded, _NORMS: torch.stack([errors, sizes])}
+            return encode_with_norms(scheme, rows, tensors)
 
         if self._lane:
             key = matrix.encoding, matrix.transposed, early, stop - start, scheme
@@ -134,4 +131,4 @@ class Worker:
         else:
             results = {name: as_bytes(tensor) for name, tensor in work(inputs).items()}
         output.write_rows(task, start, results)
-        return results[_NORMS].view(np.float32).reshape(2, -1).copy()  # The next piece reuses the buffer.
+        return np.frombuffer(results[NORMS].tobytes(), np.float32).reshape(2, -1)  # The next piece reuses the buffer.

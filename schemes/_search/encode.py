@@ -11,7 +11,7 @@ from .._scales import BlockScales
 from .._scheme import Scheme
 from .._values import Float8
 from . import Backend, backend_for
-from .feedback import encode_with_feedback, factorise
+from .feedback import Feedback, encode_with_feedback
 from .groups import GroupSearch
 
 
@@ -21,7 +21,6 @@ class Guidance(NamedTuple):
     importance: Tensor | None = None  # float32 [K]: the mean square of each input
     balance: Tensor | None = None  # float16 [K]: column factors, for rotated schemes
     peak: Tensor | None = None  # the largest magnitude in the matrix and its fused siblings
-    hessian: Tensor | None = None  # contiguous float32 [K, K]: the inputs' second moments, for error feedback
 
 
 class Encoded(NamedTuple):
@@ -29,7 +28,9 @@ class Encoded(NamedTuple):
     row_errors: Tensor  # float32 [N]: the norm of each row's error
 
 
-def encode(scheme: Scheme, x: Tensor, guidance: Guidance, backend: Backend | None = None) -> Encoded:
+def encode(
+    scheme: Scheme, x: Tensor, guidance: Guidance, backend: Backend | None = None, feedback: Feedback | None = None
+) -> Encoded:
     """Encodes contiguous float32 rows, using `x` as scratch space.
 
     A row's bytes do not depend on the other rows of the call, provided that block rows stay together.
@@ -38,7 +39,7 @@ def encode(scheme: Scheme, x: Tensor, guidance: Guidance, backend: Backend | Non
         return _encode_float8(scheme.scales, x)
     backend = backend or backend_for(x.device)
     importance = x.new_ones(x.shape[1]) if guidance.importance is None else guidance.importance
-    hessian, peak, extra = guidance.hessian, guidance.peak, {}
+    peak, extra = guidance.peak, {}
     if scheme.rotated:
         balance = extra["weight_balance"] = (
             x.new_ones(x.shape[1]).half() if guidance.balance is None else guidance.balance
@@ -48,11 +49,7 @@ def encode(scheme: Scheme, x: Tensor, guidance: Guidance, backend: Backend | Non
         # Rotation spreads each input's energy evenly over its run.
         importance = (importance / factors.square()).view(-1, ROTATION).mean(1).repeat_interleave(ROTATION)
         peak = None if peak is None else peak * factors.max() * ROTATION**0.5
-        if hessian is not None:
-            backend.rotate(half := hessian / factors / factors[:, None])
-            backend.rotate(hessian := half.T.contiguous())
     search = GroupSearch(scheme, backend, x.device)
-    feedback = None if hessian is None else factorise(hessian, scheme.scales.group)
     tensors = (
         search.encode(x, importance, peak) if feedback is None else encode_with_feedback(search, x, feedback, peak)
     )

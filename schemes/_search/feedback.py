@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._packing import pack
+from .._scheme import Scheme
+from . import backend_for
 from .groups import GroupSearch, chosen
 
 _BLOCK = 256  # columns whose feedback from all earlier ones is gathered in one product
@@ -16,14 +18,27 @@ _HEADROOM = 1.1
 
 
 class Feedback(NamedTuple):
+    """All but `order` count the columns in that order."""
+
+    order: Tensor  # [K]: the columns as they are rounded, group by group
     between: Tensor  # [K, K]: how much of column i's residual column j takes, where i lies in an earlier group
     within: Tensor  # [K / group, group, group]: the same inside a group
     cost: Tensor  # [K]: what a column's own error then costs
 
 
-def factorise(hessian: Tensor, group: int) -> Feedback | None:
-    """The block LDL decomposition, or None if the matrix is too ill-conditioned for it."""
-    lower, failed = torch.linalg.cholesky_ex((hessian / hessian.diagonal().mean()).flip(0, 1))
+def plan_feedback(scheme: Scheme, hessian: Tensor, balance: Tensor | None = None) -> Feedback | None:
+    """From the inputs' second moments, by a block LDL decomposition; None if they are too ill-conditioned for it."""
+    group = scheme.scales.group
+    if scheme.rotated:
+        factors, rotate = (
+            hessian.new_ones(1) if balance is None else balance.float(),
+            backend_for(hessian.device).rotate,
+        )
+        rotate(half := hessian / factors / factors[:, None])
+        rotate(hessian := half.T.contiguous())
+    order = _largest_first(hessian.diagonal(), group)
+    backwards = order.flip(0)
+    lower, failed = torch.linalg.cholesky_ex(hessian[backwards[:, None], backwards].div_(hessian.diagonal().mean()))
     upper = lower.flip(0, 1)
     if failed or not bool(upper.diagonal().isfinite().all()):
         return None
@@ -33,13 +48,20 @@ def factorise(hessian: Tensor, group: int) -> Feedback | None:
     identity = torch.eye(group, device=hessian.device).expand_as(within)
     inverses = torch.linalg.solve_triangular(within, identity, upper=True, unitriangular=True)
     between = torch.einsum("kbi,bij->kbj", unit.flatten(0, 1), inverses).reshape(hessian.shape)
-    return Feedback(between, within, cost)
+    return Feedback(order, between, within, cost)
+
+
+def _largest_first(powers: Tensor, group: int) -> Tensor:
+    """The earlier a column is rounded, the more others are left to make up for it. Groups stay together."""
+    powers, within = powers.reshape(-1, group).sort(descending=True, stable=True)
+    groups = powers[:, 0].argsort(descending=True, stable=True)
+    return (within[groups] + groups[:, None] * group).flatten()
 
 
 def encode_with_feedback(search: GroupSearch, x: Tensor, feedback: Feedback, peak: Tensor | None) -> dict[str, Tensor]:
     """Leaves the residual in `x`."""
     (rows, columns), group = x.shape, search.scales.group
-    padded = F.pad(x, (0, 0, 0, -rows % 16))
+    padded = F.pad(x[:, feedback.order], (0, 0, 0, -rows % 16))
     frame = search.frame(search.fit(padded, feedback.cost) * _HEADROOM, peak)
     steps = tuple(dict.fromkeys(search.steps + _WIDER_STEPS)) if search.targets else search.steps
     work = padded.T.contiguous()  # The residual as far as it is rounded, the weights from there on.
@@ -59,7 +81,9 @@ def encode_with_feedback(search: GroupSearch, x: Tensor, feedback: Feedback, pea
             work[own] += wanted
             scales.append(chosen(proposed[..., 0], choice))
             codes.append(picked)
-    x.copy_(work.T[:rows])
+    back, groups_back = feedback.order.argsort(), feedback.order[::group].argsort()
+    x.copy_(work[back].T[:rows])
     tensors = {suffix: tensor[:rows] if tensor.ndim == 2 else tensor for suffix, tensor in frame.items()}
-    packed = pack(torch.cat(codes).T[:rows].contiguous(), search.values.bits)
-    return tensors | {"weight_packed": packed, "weight_scale": torch.stack(scales, 1)[:rows]}
+    packed = pack(torch.cat(codes)[back].T[:rows].contiguous(), search.values.bits)
+    stored = torch.stack(scales).view(torch.uint8)[groups_back].view(scales[0].dtype)  # float8 cannot be indexed
+    return tensors | {"weight_packed": packed, "weight_scale": stored.T[:rows].contiguous()}

@@ -18,6 +18,7 @@ from quantizer._plan.inventory import take_inventory
 from quantizer._source.checkpoint import open_checkpoint
 from schemes import get_scheme
 from schemes._search.encode import Guidance, encode
+from schemes._search.feedback import plan_feedback
 from tests.support.checkpoints import cli, config_of, contents, load, refused, succeeds, write
 from tests.support.models import in_transformers, saved, with_tokenizer
 
@@ -89,11 +90,10 @@ def test_a_super_expert_is_kept_or_its_cost_is_told(mixtral, text, tmp_path, out
 
 def test_an_experts_huge_tokens_are_protected_at_little_cost_to_the_rest():
     inner, weights, scheme = torch.randn(300, 128), torch.randn(64, 128), get_scheme("mxfp4")
-    assert _of_down(inner) is None
     inner[:4] = 1e4 * torch.randn(128)
     plain, fed = (
-        inner @ (scheme.decode(encode(scheme, weights.clone(), Guidance(hessian=hessian)).tensors) - weights).T
-        for hessian in (None, _of_down(inner))
+        inner @ (scheme.decode(encode(scheme, weights.clone(), Guidance(), feedback=feedback).tensors) - weights).T
+        for feedback in (None, plan_feedback(scheme, _of_down(inner, torch.ones(300, 1))))
     )
     assert fed[:4].norm() < 0.3 * plain[:4].norm() and fed[4:].norm() < 1.15 * plain[4:].norm()
 

@@ -6,6 +6,7 @@ import torch
 from schemes import BlockScales, all_schemes, get_scheme
 from schemes._search import cpu, gpu, reference
 from schemes._search.encode import Guidance, encode
+from schemes._search.feedback import plan_feedback
 from schemes._search.importance import balance_for
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,9 +22,10 @@ def correlated(columns):
     return hessian / hessian.diagonal().mean() + 0.01 * torch.eye(columns)
 
 
-def decoded(scheme, weights, guidance, backend, device="cpu"):
+def decoded(scheme, weights, guidance, backend, device="cpu", hessian=None):
     moved = Guidance(*(part.to(device) if torch.is_tensor(part) else part for part in guidance))
-    return scheme.decode(encode(scheme, weights.to(device, copy=True), moved, backend).tensors).cpu()
+    feedback = None if hessian is None else plan_feedback(scheme, hessian.to(device))
+    return scheme.decode(encode(scheme, weights.to(device, copy=True), moved, backend, feedback).tensors).cpu()
 
 
 def output_error(error, hessian):
@@ -47,15 +49,16 @@ def test_agrees_with_the_reference(scheme, backend, device):
 def test_feedback_agrees_with_the_reference_and_lowers_the_output_error(name, backend, device):
     scheme, weights, hessian = get_scheme(name), torch.randn(100, 96) * 0.02, correlated(96)
     plain = Guidance(hessian.diagonal().contiguous())
-    fed = plain._replace(hessian=hessian)
-    ours = output_error(decoded(scheme, weights, fed, backend, device) - weights, hessian)
-    assert ours == pytest.approx(output_error(decoded(scheme, weights, fed, reference) - weights, hessian), rel=0.03)
+    ours = output_error(decoded(scheme, weights, plain, backend, device, hessian) - weights, hessian)
+    assert ours == pytest.approx(
+        output_error(decoded(scheme, weights, plain, reference, hessian=hessian) - weights, hessian), rel=0.03
+    )
     assert ours < 0.5 * output_error(decoded(scheme, weights, plain, reference) - weights, hessian)
 
 
 def test_feedback_reaches_across_blocks_and_reports_its_error():
     scheme, weights, hessian = get_scheme("rfa_rot"), torch.randn(20, 608), correlated(608)
-    tensors, row_errors = encode(scheme, weights.clone(), Guidance(hessian=hessian))
+    tensors, row_errors = encode(scheme, weights.clone(), Guidance(), feedback=plan_feedback(scheme, hessian))
     error = scheme.decode(tensors) - weights
     torch.testing.assert_close(row_errors, error.norm(dim=1), rtol=1e-3, atol=0)
     assert output_error(error, hessian) < 0.4 * output_error(
@@ -65,8 +68,8 @@ def test_feedback_reaches_across_blocks_and_reports_its_error():
 
 def test_a_singular_hessian_falls_back_to_the_plain_search():
     scheme, weights = get_scheme("rfa"), torch.randn(8, 64)
-    singular = Guidance(hessian=torch.ones(64, 64))
-    assert torch.equal(decoded(scheme, weights, singular, cpu), decoded(scheme, weights, Guidance(), cpu))
+    singular = decoded(scheme, weights, Guidance(), cpu, hessian=torch.ones(64, 64))
+    assert torch.equal(singular, decoded(scheme, weights, Guidance(), cpu))
 
 
 @searched
