@@ -35,7 +35,7 @@ class Fit:
 def fit(
     inventory: Inventory, decided: Collection[Group], layout: Layout, options: Options, sensitivity: Mapping[str, float]
 ) -> Fit:
-    apart = outstanding_experts(inventory, sensitivity) if layout.needs_plugin else set()
+    apart = outstanding_experts(inventory, sensitivity) if layout.needs_plugin and sensitivity else None
     goal, items = _goal_of(inventory, options, layout), items_of(inventory, decided, apart)
     free = [group for item in items for group in item]
     if not free:
@@ -70,7 +70,7 @@ def fit(
     bits = sum(group.bytes_in(group.held) for group in free) * 8 / sum(group.weights for group in free)
     if bits < _LOW_BITS and any(group.asked for group in free):
         inventory.notes.append(f"only {bits:.2f} bits a weight fit, which costs accuracy; check the perplexity")
-    allocation = _describe(items, apart)
+    allocation = _describe(items, apart or ())
     if not isinstance(goal, OnCards):
         return Fit(allocation)
     memory = {"weights": int(goal.weights(inventory.groups)), "kv_cache": goal.cache, "overhead": OVERHEAD}
@@ -94,8 +94,16 @@ def _goal_of(inventory: Inventory, options: Options, layout: Layout) -> Goal:
 
 
 def _describe(items: Sequence[Item], apart: Collection[Group]) -> tuple[str, ...]:
+    parts: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+    for item in items:
+        group, module = item[0], item[0].target.server_names[0]
+        if group in apart:
+            module += f".{ranges(sorted({other.target.expert or 0 for other in item}))}"
+        part = "down" if group.target.rule.part == "down" else "gate and up"
+        parts[module, group.target.place.layer][part] = group.asked.name if group.asked else "keep"
     layers: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for group, *_ in items:
-        module = group.target.server_names[0] + (f".{group.target.expert}" if group in apart else "")
-        layers[module, group.asked.name if group.asked else "keep"].append(group.target.place.layer)
-    return tuple(f"{module}: {scheme} in layers {ranges(own)}" for (module, scheme), own in sorted(layers.items()))
+    for (module, layer), schemes in parts.items():
+        alike = set(schemes.values())
+        choice = alike.pop() if len(alike) == 1 else ", ".join(f"{name} ({part})" for part, name in schemes.items())
+        layers[module, choice].append(layer)
+    return tuple(f"{module}: {choice} in layers {ranges(own)}" for (module, choice), own in sorted(layers.items()))

@@ -1,6 +1,6 @@
 """What is chosen as one, which schemes it may take, and the error that each would cause."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -21,7 +21,7 @@ _OUTPUT_SIDE = 0.6
 # Balancing and rotation lower the output error at the same weight error.
 _UNROTATED = 1.3
 # Times the layer's mean. Among many experts, that is common and follows the sample, so it must also be a large share.
-_OUTSTANDING, _MOST_COMPARED = 4, 64
+_OUTSTANDING, _MOST_COMPARED = 2, 64
 
 Item = list[Group]
 Sizer = Callable[[Group, Scheme | None], float]
@@ -34,13 +34,16 @@ def typical_error(scheme: Scheme) -> float:
     return float(f"{errors.square().sum() / weights.square().sum():.2g}") * (1 if scheme.rotated else _UNROTATED)
 
 
-def items_of(inventory: Inventory, decided: Collection[Group], apart: Collection[Group]) -> list[Item]:
-    """Each fused group, each layer's routed experts together, and each expert that stands `apart`."""
+def items_of(inventory: Inventory, decided: Collection[Group], apart: Collection[Group] | None) -> list[Item]:
+    """Each fused group, and each layer's routed experts together.
+
+    With `apart`, a layer's experts are four items: those and the others, and of each the down projections and the rest.
+    """
     items: dict[object, Item] = defaultdict(list)
     for group in inventory.groups:
         target, by_role = group.target, all(target.rule.quantize == "by_role" for _, target in group.members)
         if group not in decided and by_role and target.role in _BY_ROLE:
-            together = target.place.prefix, target.expert if group in apart else None
+            together = target.place.prefix, None if apart is None else (group in apart, target.rule.part == "down")
             items[group if target.expert is None else together].append(group)
     return list(items.values())
 
@@ -59,10 +62,17 @@ def outstanding_experts(inventory: Inventory, measured: Mapping[str, float]) -> 
 
 def _sensitivities(items: Sequence[Item], measured: Mapping[str, float]) -> list[float]:
     """What was not measured gets its role's figure, scaled like the rest."""
-    priors = [
-        _BY_ROLE[target.role] * (_OUTPUT_SIDE if target.expert is None and target.rule.part in ("o", "down") else 1)
-        for target in (item[0].target for item in items)
-    ]
+    layers = Counter[str]()
+    for group in (group for item in items for group in item if group.target.expert is not None):
+        layers[group.target.place.prefix] += group.weights
+
+    def share(item: Item) -> float:
+        target = item[0].target
+        if target.expert is not None:
+            return sum(group.weights for group in item) / layers[target.place.prefix]
+        return _OUTPUT_SIDE if target.rule.part in ("o", "down") else 1
+
+    priors = [_BY_ROLE[item[0].target.role] * share(item) for item in items]
     own = [sum(measured.get(group.name, 0.0) for group in item) for item in items]
     scale = sum(own) / sum(prior for prior, value in zip(priors, own, strict=True) if value) if any(own) else 1.0
     return [value or prior * scale for prior, value in zip(priors, own, strict=True)]

@@ -115,6 +115,18 @@ def test_an_expert_that_matters_far_more_gets_its_own_scheme(tmp_path):
     assert any("experts.5: rfi8 in layers 1" in line for line in report.allocation)
 
 
+@pytest.mark.parametrize(("layout", "apart"), [("plugin", True), ("compressed-tensors", False)])
+def test_experts_down_projections_are_chosen_for_apart_where_that_can_be_served(tmp_path, layout, apart):
+    source = write(tmp_path / "source", *decoder(experts=8))
+    names = [group.name for group in take_inventory(open_checkpoint(source)).groups]
+    measured = {name: 30.0 if name.endswith("w2") else 1.0 for name in names}
+    (tmp_path / "saved").write_bytes(Measurements(sensitivity=measured).to_bytes())
+    options = Options(target_bits=6, statistics=tmp_path / "saved", set={"attention": "keep"}, layout=layout)
+    report = plan(source, options=options)
+    gate, down = (report.tensors[f"model.layers.1.block_sparse_moe.experts.0.w{n}.weight"].scheme for n in (1, 2))
+    assert (gate != down) == apart == any(f"{down} (down)" in line for line in report.allocation)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
