@@ -23,6 +23,7 @@ import torch
 
 import quantizer
 from quantizer import Options, Report, dequantize, quantize, verify
+from quantizer._jobs.quantize import Job
 from quantizer._plan.inventory import take_inventory
 from quantizer._source.checkpoint import open_checkpoint
 from quantizer._source.reader import Reader
@@ -131,6 +132,29 @@ def _streamed(source: Path, scheme: str, work: Path) -> str:
     )
 
 
+def _moved(source: Path, work: Path, output_bytes: int, shards: int, threads: int = 14, step: int = 4 << 20) -> float:
+    """The seconds that reading the source and writing as much as the output take, with nothing in between."""
+    inputs = [os.open(path, os.O_RDONLY) for path in source.glob("*.safetensors")]
+    outputs = [os.open(work / f"moved{number}", os.O_WRONLY | os.O_CREAT) for number in range(shards)]
+    reads = [(file, offset) for file in inputs for offset in range(0, os.fstat(file).st_size, step)]
+    written, local = output_bytes // len(reads), threading.local()
+
+    def move(number: int) -> None:
+        local.buffer = getattr(local, "buffer", None) or memoryview(bytearray(step))
+        os.preadv(reads[number][0], [local.buffer], reads[number][1])
+        os.pwrite(outputs[number % shards], local.buffer[:written], number // shards * written)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(move, range(len(reads))))
+    seconds = time.perf_counter() - start
+    for file in inputs + outputs:
+        os.close(file)
+    for path in work.glob("moved*"):
+        path.unlink()
+    return seconds
+
+
 def _in_new_process(function: Callable[..., str], *arguments: Any) -> str:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
@@ -146,6 +170,9 @@ def gpu(folder: Path, layers: int) -> None:
         large = write_minimax(work / "large", layers)
         for source, scheme in ((small, "mxfp4_16"), (large, "mxfp4_16"), (large, "rfa_rot")):
             click.echo(f"{scheme}, {source.name}: {_in_new_process(_streamed, source, scheme, work)}")
+        plan = Job(large, "mxfp4_16", None, STREAMING).plan
+        seconds = _moved(large, work, sum(shard.size for shard in plan.shards), len(plan.shards))
+        click.echo(f"only reading and writing as many bytes, in {len(plan.shards)} shards: {seconds:.2f} s")
         tiny = write_minimax(work / "tiny", 1, 8, 1024)
         errors = [
             timed(tiny, "mxfp4_16", work, options)[2].relative_mse for options in (STREAMING, Options(device="cpu"))

@@ -119,7 +119,7 @@ def memory(engine: str) -> None:
             engine,
             max_model_len=context,
             gpu_memory_utilization=0.5,
-            max_num_batched_tokens=8192,
+            max_num_batched_tokens=2048,  # With the next, vLLM's defaults on a card of that size.
             max_num_seqs=256,
         )
     worker = server.llm_engine.model_executor.driver_worker.worker

@@ -11,6 +11,7 @@ from triton.errors import TritonError
 
 from schemes._kernels import launchers
 from schemes._kernels.configs import Config, Problem, candidates, neighbours
+from schemes._kernels.hopper import launchers as hopper
 from schemes._kernels.launch import INTERPRETED, processors, vendor
 from schemes._kernels.ops import new_arrivals
 from schemes._kernels.packed import Packed
@@ -86,7 +87,8 @@ def tune_shape(shape: Shape, device: torch.device, most_rows: int) -> Iterator[t
             torch.randn(rows, shape.inputs, dtype=dtype, device=device),
             launchers.linear_problem(matrices[0], rows),
         )
-        yield problem, _climb(problem, partial(_linear_trial, x, matrices, new_arrivals(device)), copies, device)
+        if not hopper.takes_linear(x, matrices[0]):  # That kernel has nothing to tune.
+            yield problem, _climb(problem, partial(_linear_trial, x, matrices, new_arrivals(device)), copies, device)
 
 
 def _linear_trial(x: Tensor, matrices: list[Packed], arrivals: Tensor, config: Config, number: int) -> Tensor:

@@ -23,7 +23,7 @@ def build_wheel() -> tuple[str, bytes]:
     files: dict[str, bytes] = {}
     for package in _PACKAGES:
         root = Path(import_module(package).__path__[0])
-        paths = (path for path in root.rglob("*") if path.suffix in (".py", ".toml", ".typed", ".txt"))
+        paths = (path for path in root.rglob("*") if path.suffix in (".py", ".toml", ".typed", ".txt", ".cu", ".cuh"))
         files |= {f"{package}/{path.relative_to(root).as_posix()}": path.read_bytes() for path in sorted(paths)}
     fields = [("Metadata-Version", "2.1"), ("Name", "nibblewise"), ("Version", VERSION)]
     for key in ("Summary", "Requires-Python", "Provides-Extra", "Requires-Dist"):

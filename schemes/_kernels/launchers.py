@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .activation import Activation
 from .configs import MOST_SPLIT_TILES, Config, Problem, config_for, row_class
+from .hopper import launchers as hopper
+from .hopper.blocks import MOST_TRANSFORMED_ROWS
 from .inputs import input_kernel
 from .launch import INTERPRETED, has_warp_groups, overlaps, vendor
 from .packed import PANEL_COLUMNS, Packed, format_of, in_panels
@@ -62,6 +64,7 @@ def prepare_input(
     activation: Activation | None = None,
     experts: Tensor | None = None,
     slots: Tensor | None = None,
+    overlap: bool = False,
 ) -> Tensor:
     rows, columns = out.shape
     runs = min(triton.next_power_of_2(triton.cdiv(columns, 32)), 8 if rows <= 256 and not INTERPRETED else 32)
@@ -75,13 +78,13 @@ def prepare_input(
         *(activation or (None, 0, 0, 0)),
         runs,
         num_warps=1 if runs <= 8 else 4,
-        **_overlap(x, slots is None and rows > 8),
+        **_overlap(x, overlap),
     )
     return out
 
 
-def transformed(x: Tensor, packed: Packed) -> Tensor:
-    return prepare_input(x, torch.empty_like(x), packed.balance) if packed.rotated else x
+def transformed(x: Tensor, packed: Packed, overlap: bool) -> Tensor:
+    return prepare_input(x, torch.empty_like(x), packed.balance, overlap=overlap) if packed.rotated else x
 
 
 def product(
@@ -111,7 +114,11 @@ def linear_problem(packed: Packed, rows: int) -> Problem:
 
 
 def linear(x: Tensor, packed: Packed, bias: Tensor | None, arrivals: Tensor, config: Config | None = None) -> Tensor:
-    x = transformed(x, packed)
+    if config is None and hopper.takes_linear(x, packed, bias):
+        if len(x) > MOST_TRANSFORMED_ROWS and packed.rotated:
+            x, packed = transformed(x, packed, overlap=True), packed._replace(balance=packed.balance[:0])
+        return hopper.linear(x, packed, bias)
+    x = transformed(x, packed, overlap=len(x) > 8)
     config = config or config_for(linear_problem(packed, len(x)), x.device, x.dtype)
     if not config.rows:
         return F.linear(x, stored_weights(packed, x.dtype)[0], bias)
@@ -147,6 +154,8 @@ def routed_experts(
 ) -> Tensor:
     """Each bank comes with its slots: where each of the layer's experts lies in it, or -1."""
     (tokens, top), width, inner = chosen.shape, x.shape[1], down[0][0].columns
+    if len(gate_up) == len(down) == 1 and hopper.takes_experts(x, gate_up[0][0], down[0][0], top, len(local)):
+        return hopper.routed_experts(x, weights, chosen, gate_up[0], down[0], activation)
     routes: dict[int, Tiles] = {}
 
     def multiply(inputs: Tensor, packed: Packed, slots: Tensor, out: Tensor) -> None:
@@ -157,7 +166,7 @@ def routed_experts(
 
     projected, activated, results = (x.new_empty(tokens * top, size) for size in (2 * inner, inner, width))
     for packed, slots in gate_up:
-        multiply(transformed(x, packed), packed, slots, projected)
+        multiply(transformed(x, packed, overlap=tokens > 8), packed, slots, projected)
     for packed, slots in down:
         prepare_input(projected, activated, packed.balance if packed.rotated else None, activation, chosen, slots)
         multiply(activated, packed, slots, results)

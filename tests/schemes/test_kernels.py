@@ -4,47 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from schemes import BlockScales, Table, all_schemes, get_scheme
 from schemes._kernels import fallback, launchers, ops
-from schemes._kernels.activation import Activation
 from schemes._kernels.configs import Config
-from schemes._kernels.packed import by_rows, prepare
-from schemes._search.encode import Guidance, encode
 from tests.support.checkpoints import relative_error
+from tests.support.kernels import ACTIVATIONS, DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, exact
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-# The interpreter has no bfloat16 arithmetic.
-DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
-HALF = DTYPES[-1]
-TOLERANCE = {torch.float32: 1e-11, torch.float16: 2e-6, torch.bfloat16: 8e-5}  # relative MSE
 every_scheme = pytest.mark.parametrize("scheme", all_schemes(), ids=lambda scheme: scheme.name)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True):
-    """Packed matrices, and what they stand for."""
-    weights = torch.randn(count, rows, columns) * 0.02 * torch.rand(count, rows, 1).add(0.2)
-    if scheme is None:
-        return prepare(None, {"weight": weights.to(DEVICE, dtype)}, columns), weights.to(dtype).float().to(DEVICE)
-    balances = (1 + 3 * torch.rand(1 if shared_balance else count, columns)).half()
-    each = [
-        encode(scheme, w.clone(), Guidance(balance=balances[n % len(balances)])).tensors for n, w in enumerate(weights)
-    ]
-    tensors = {suffix: torch.stack([by_rows(scheme, suffix, t[suffix], rows) for t in each]) for suffix in each[0]}
-    tensors |= {"weight_balance": balances} if scheme.rotated else {}
-    packed = prepare(scheme, {suffix: tensor.to(DEVICE) for suffix, tensor in tensors.items()}, columns)
-    return packed, torch.stack([scheme.decode(t) for t in each]).to(DEVICE)
-
-
 def ragged_width(scheme):
     return 203 if isinstance(scheme.scales, BlockScales) else 11 * scheme._column_multiple
-
-
-def exact(x, weight, bias=None):
-    return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
 
 
 @every_scheme
@@ -109,36 +81,6 @@ def test_inputs_may_be_batched_strided_or_empty():
     assert ops.linear(x[0, :0], packed, None, arrivals).shape == (0, 40)
 
 
-class Layer:
-    """Routed experts. `schemes` has one entry for each, and "elsewhere" for one that another rank holds."""
-
-    def __init__(self, schemes, dtype, width=160, inner=96, activation=None):
-        self.activation, self.dtype, self.width = activation or Activation(), dtype, width
-        self.local = torch.tensor([-(name == "elsewhere") for name in schemes], dtype=torch.int32, device=DEVICE)
-        self.banks, self.weights = ([], []), ({}, {})
-        for name in set(schemes) - {"elsewhere"}:
-            experts = [expert for expert, own in enumerate(schemes) if own == name]
-            slots = self.local.new_tensor([experts.index(e) if e in experts else -1 for e in range(len(schemes))])
-            for stage, shape in enumerate([(2 * inner, width), (width, inner)]):
-                packed, weights = bank(name and get_scheme(name), len(experts), *shape, dtype, shared_balance=not stage)
-                self.banks[stage].append((packed, slots))
-                self.weights[stage].update(zip(experts, weights, strict=True))
-
-    def inputs(self, tokens, top=2, size=1.0):
-        weights, chosen = torch.rand(tokens, len(self.local), device=DEVICE).topk(top)
-        return (torch.randn(tokens, self.width, device=DEVICE) * size).to(self.dtype), weights, chosen.int()
-
-    def __call__(self, *inputs):
-        return ops.routed_experts(*inputs, *self.banks, self.local, self.activation)
-
-    def check(self, result, x, weights, chosen):
-        expected = torch.zeros_like(x, dtype=torch.float64)
-        for expert in self.weights[0]:
-            output = exact(self.activation.apply(exact(x, self.weights[0][expert])), self.weights[1][expert])
-            expected += output * (weights * (chosen == expert)).sum(1, keepdim=True)
-        assert relative_error(result, expected) < 5 * TOLERANCE[self.dtype]
-
-
 @every_scheme
 def test_routed_experts(scheme):
     layer = Layer([scheme.name] * 3, HALF)
@@ -154,18 +96,7 @@ def test_mixed_experts_under_expert_parallelism(tokens, dtype):
     layer.check(layer(x, weights, chosen), x, weights, chosen)
 
 
-@pytest.mark.parametrize(
-    "activation",
-    [
-        Activation("silu", 10.0),
-        Activation("silu", 7.0, 1.702, 1.0),
-        Activation("capped_silu", 7.0),
-        Activation("gelu"),
-        Activation("gelu_tanh"),
-        Activation("situ", 0.0, 4.0, 25.0),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_each_familys_activation(activation):
     layer = Layer(["rfa"] * 2, torch.float32, activation=activation)
     layer.check(layer(*(inputs := layer.inputs(4, size=50))), *inputs)
@@ -195,7 +126,7 @@ def test_the_ops_compile_as_one_graph():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [4, 300])
+@pytest.mark.parametrize("tokens", [1, 4, 300])
 def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
     layer, (packed, _), arrivals = (
         Layer(["rfa_rot"] * 6, HALF),
@@ -217,10 +148,11 @@ def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
 
 
 @pytest.mark.gpu
-def test_kernels_that_overlap_wait_for_their_inputs():
+@pytest.mark.parametrize("name", ["rfa_rot", "rfi5"])
+def test_kernels_that_overlap_wait_for_their_inputs(name):
     """A chain of products in a graph, whose buffers are reused, against the same with a pause after each."""
-    layer, arrivals = Layer(["rfa_rot"] * 4, HALF, width=1024, inner=256), ops.new_arrivals(DEVICE)
-    packed, _ = bank(get_scheme("rfa_rot"), 1, 1024, 1024)
+    layer, arrivals = Layer([name] * 4, HALF, width=1024, inner=256), ops.new_arrivals(DEVICE)
+    packed, _ = bank(get_scheme(name), 1, 1024, 1024)
     packed.factors.mul_(2)
 
     def chain(pause, x, *route):
@@ -229,7 +161,7 @@ def test_kernels_that_overlap_wait_for_their_inputs():
             pause()
         return x
 
-    for tokens in (1, 16):
+    for tokens in (1, 16, 64):
         inputs, graph = layer.inputs(tokens), torch.cuda.CUDAGraph()
         expected = chain(torch.cuda.synchronize, *inputs)
         with torch.cuda.graph(graph):

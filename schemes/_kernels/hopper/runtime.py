@@ -1,0 +1,94 @@
+"""Compiles and launches CUDA source, with the compiler and the bindings that torch's CUDA builds install."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .blocks import MOST_SHARED_BYTES
+
+_REMEDY = "NIBBLEWISE_TRITON_ONLY=1 avoids the CUDA kernel"
+
+
+class Kernel(NamedTuple):
+    name: str  # of the function and of its file
+    definitions: str
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if int(status):
+        raise RuntimeError(f"CUDA answered {status.name}; {_REMEDY}")
+    return values[0] if values else None
+
+
+@cache
+def has_compiler() -> bool:
+    try:
+        from cuda.bindings import nvrtc
+
+        return bool(nvrtc.nvrtcVersion()[1] >= 12)
+    except (ImportError, RuntimeError, OSError):
+        return False
+
+
+@cache
+def compiled(kernel: Kernel) -> tuple[bytes, str]:
+    """With the compiler's remarks."""
+    from cuda.bindings import nvrtc
+
+    folder = Path(__file__).parent
+    headers = {path.name.encode(): path.read_bytes() for path in folder.glob("*.cuh")}
+    source = kernel.definitions.encode() + (folder / f"{kernel.name}.cu").read_bytes()
+    program = _checked(nvrtc.nvrtcCreateProgram(source, b"kernel", len(headers), [*headers.values()], [*headers]))
+    flags = [b"-arch=sm_90a", b"-std=c++17", b"-w", b"--ptxas-options=-v"]
+    try:
+        failed = int(nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0])
+        _checked(nvrtc.nvrtcGetProgramLog(program, log := bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))))
+        if failed:
+            raise RuntimeError(f"{log.decode()}\n{_REMEDY}")
+        _checked(nvrtc.nvrtcGetCUBIN(program, binary := bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))))
+        return bytes(binary), log.decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _loaded(kernel: Kernel, context: int) -> Any:
+    from cuda.bindings import driver
+
+    module = _checked(driver.cuModuleLoadData(compiled(kernel)[0]))
+    function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+    shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(function, shared, MOST_SHARED_BYTES))
+    return function
+
+
+def launch(
+    kernel: Kernel,
+    arguments: ctypes.Structure,
+    device: torch.device,
+    grid: tuple[int, int, int],
+    warps: int,
+    shared_bytes: int,
+) -> None:
+    """On the current device. The kernel may start before the one before it ends; a cluster spans the second axis."""
+    from cuda.bindings import driver
+
+    if not (context := int(_checked(driver.cuCtxGetCurrent()))):  # A thread that has not used the card yet.
+        _checked(driver.cuCtxSetCurrent(primary := _checked(driver.cuDevicePrimaryCtxRetain(device.index))))
+        context = int(primary)
+    overlap, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, grid[1], 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * warps, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, torch.cuda.current_stream(device).cuda_stream
+    config.attrs, config.numAttrs = [overlap, cluster], 1 + (grid[1] > 1)
+    pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
+    _checked(driver.cuLaunchKernelEx(config, _loaded(kernel, context), ctypes.addressof(pointers), 0))

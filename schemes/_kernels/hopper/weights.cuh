@@ -1,0 +1,145 @@
+// Brings a warp's 32 rows of weights into shared memory, 128 columns a step, and decodes them. See ../lookup.py.
+
+#include "instructions.cuh"
+
+// `Arguments` in launchers.py has the same fields.
+struct Arguments {
+    const unsigned short* x;
+    const u8 *codes, *scales;
+    const float* factors;
+    const unsigned short *bias, *balance;
+    unsigned short* out;
+    const int *chosen, *slots;
+    const float* routing;
+    int rows, outputs, inputs, top;
+    u32 distances[4], middle;
+    int side;
+};
+
+enum Scales { scales_int8, scales_float16, scales_e8m0, scales_e4m3 };
+constexpr int STEP = 128, SCALE_SIZE = SCALES == scales_float16 ? 2 : 1, SCALE_BYTES = STEP / GROUP * SCALE_SIZE;
+
+// Lanes 4g to 4g + 3 work on rows 4g to 4g + 3. Row 4g + j lies at [j][g].
+struct Step {
+    uint4 codes[4][8][4];
+    u8 scales[4][8][SCALE_BYTES];
+};
+
+// One lane's share of a step: 32 columns of four rows.
+struct Held {
+    uint4 codes[4];
+    u32 scales[4];
+};
+
+// A warp's steps, every DEEP-th from `step` to `end`. STAGES of them are always on their way.
+class WeightQueue {
+    Step* const stages;
+    const u8 *codes, *scales;
+    const int inputs, end;
+    int step, stage = 0;
+
+    // From one row to the next, and to a step, for something that has so many bytes a step.
+    INLINE int pitch(int bytes) const { return PANELS ? 2 * bytes : inputs * bytes / STEP; }
+    static INLINE int steps_before(u32 step) { return PANELS ? step / 2 * 64 + step % 2 : step; }
+
+    INLINE void start_loading(Step& to) {
+        const u32 lane = threadIdx.x % 32, left = PANELS ? STEP : inputs - step * STEP;
+        if (step < end) {
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                start_copy<16>(&to.codes[j][lane / 4][lane % 4], codes + j * pitch(STEP / 2), lane % 4 * 32 < left);
+            }
+#pragma unroll
+            for (int at = 0; at < SCALE_BYTES; at += SCALE_ALIGNMENT < 4 ? 1 : SCALE_ALIGNMENT) {
+                u8* place = to.scales[lane % 4][lane / 4] + at;
+                const bool inside = at * STEP / SCALE_BYTES < left;
+                if constexpr (SCALE_ALIGNMENT < 4) *place = inside ? scales[at] : 0;
+                else start_copy<SCALE_ALIGNMENT>(place, scales + at, inside);
+            }
+        }
+        close_copies();
+        const int ahead = DEEP % 2 ? steps_before(step % 2u + DEEP) - step % 2u : steps_before(DEEP);
+        codes += ahead * (STEP / 2), scales += ahead * SCALE_BYTES, step += DEEP;
+    }
+
+  public:
+    INLINE WeightQueue(const Arguments& a, Step* stages, long long first_row, int first, int end)
+        : stages(stages), inputs(a.inputs), end(end), step(first) {
+        const u32 lane = threadIdx.x % 32;
+        codes = a.codes + first_row * (inputs / 2) + lane / 4 * 4 * pitch(STEP / 2) + lane % 4 * 16;
+        scales = a.scales + first_row * (inputs / GROUP * SCALE_SIZE) + lane * pitch(SCALE_BYTES);
+        codes += steps_before(step) * (STEP / 2), scales += steps_before(step) * SCALE_BYTES;
+#pragma unroll
+        for (int i = 0; i < STAGES; i++) start_loading(stages[i]);
+    }
+
+    INLINE Held next() {
+        const u32 lane = threadIdx.x % 32;
+        Step& loaded = stages[stage];
+        stage = stage + 1 < STAGES ? stage + 1 : 0;
+        await_copies<STAGES - 1>();
+        __syncwarp();
+        Held held;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const u8* own = loaded.scales[j][lane / 4] + lane % 4 * SCALE_BYTES / 4;
+            held.codes[j] = loaded.codes[j][lane / 4][lane % 4];
+            held.scales[j] = SCALE_BYTES == 16 ? *(const u32*)own : SCALE_BYTES == 8 ? *(const unsigned short*)own : *own;
+        }
+        __syncwarp();
+        start_loading(loaded);
+        return held;
+    }
+};
+
+// In bfloat16, weights come out this many times too small.
+constexpr float SHRINK = BFLOAT16 ? 0x1p22f : 1.0f;
+
+// The scale of a lane's first or second 16 columns, and what removes the table's offset of 128.
+INLINE u32 scale_terms(u32 stored, int half) {
+    stored >>= GROUP == 16 ? half * 8 * SCALE_SIZE : 0;
+    float value;
+    if constexpr (SCALES == scales_int8) value = (signed char)stored;
+    else if constexpr (SCALES == scales_float16) value = from_float16(stored);
+    else if constexpr (SCALES == scales_e8m0) value = __uint_as_float((stored & 255) << 23);
+    else value = __uint_as_float((stored & 127) << 20) * 0x1p120f;
+    return BFLOAT16 ? pair_of(value * 0x1p111f, value * -0x1p-15f) : pair_of(value, 0.0f);
+}
+
+INLINE u32 word(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
+
+// Eight columns of a lane's four rows, by four columns and row.
+struct Decoded {
+    uint2 fours[2][4];
+};
+
+struct Table {
+    u32 distances[4], middle;
+    int side, opposite;
+
+    // Through a shuffle, or the assembler would fetch each from the arguments again before every use.
+    INLINE Table(const Arguments& a) : middle(held(a.middle)), side(a.side), opposite(held(-a.side)) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) distances[i] = held(a.distances[i]);
+    }
+
+    static INLINE u32 held(u32 value) { return __shfl_xor_sync(~0u, value + threadIdx.z, 1); }
+
+    // The four lowest nibbles. `flipped` is `codes` with each nibble's top bit inverted.
+    INLINE uint2 four(u32 codes, u32 flipped, u32 terms) const {
+        const u32 low = permute(distances[0], distances[1], codes), high = permute(distances[2], distances[3], flipped);
+        const u32 entries = high * opposite + (low * side + middle), top = BFLOAT16 ? 0 : 0x64;
+        const auto scaled = [&](u32 pair) { return times_plus(BFLOAT16 ? pair : times_plus(pair, 0xE4803C00), terms); };
+        return {scaled(permute(entries, top, 0x4140)), scaled(permute(entries, top, 0x4342))};
+    }
+
+    INLINE Decoded decode(const Held& held, int w) const {
+        Decoded decoded;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const u32 own = word(held.codes[j], w), flipped = own ^ 0x88888888, terms = scale_terms(held.scales[j], w / 2);
+            decoded.fours[0][j] = four(own, flipped, terms), decoded.fours[1][j] = four(own >> 16, flipped >> 16, terms);
+        }
+        return decoded;
+    }
+};

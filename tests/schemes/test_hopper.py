@@ -1,0 +1,109 @@
+"""The CUDA kernel: compiled everywhere, and run where there is a Hopper card."""
+
+import pytest
+import torch
+
+from schemes import get_scheme
+from schemes._kernels import ops
+from schemes._kernels.activation import Activation
+from schemes._kernels.hopper import launchers, runtime
+from schemes._kernels.hopper.blocks import COSTS, MOST_SHARED_BYTES, blocks_for
+from schemes._kernels.packed import format_of, scheme_key
+from tests.support.checkpoints import relative_error
+from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, exact
+
+NAMES = ["rfa", "rfa_rot", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"]
+on_hopper = pytest.mark.skipif(not launchers.is_available(DEVICE), reason="needs a Hopper card")
+every_shape_of_block = pytest.mark.parametrize("blocks", COSTS, ids=lambda blocks: "x".join(map(str, blocks[:3])))
+
+
+@pytest.fixture
+def remarks(monkeypatch):
+    """Turns each launch into a compilation."""
+    logs = []
+    monkeypatch.setattr(runtime, "launch", lambda kernel, *_: logs.append(runtime.compiled(kernel)[1]))
+    return logs
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    seen, launch = [], runtime.launch
+    monkeypatch.setattr(runtime, "launch", lambda kernel, *rest: (seen.append(kernel), launch(kernel, *rest)))
+    return seen
+
+
+@pytest.mark.slow
+@every_shape_of_block
+def test_each_shape_of_block_compiles_to_fast_code(blocks, remarks):
+    x = torch.zeros(1, 256, dtype=torch.bfloat16, device=DEVICE)
+    launchers.product(x, bank(get_scheme("rfa"), 1, 32, 256)[0], x, blocks)
+    assert " 0 bytes spill stores" in remarks[0] and "serialized" not in remarks[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "activation"), list(zip(NAMES, ACTIVATIONS, strict=True)), ids=str)
+def test_each_format_and_activation_compiles(name, activation, remarks):
+    layer = Layer([name] * 2, torch.float16, activation=activation)
+    launchers.routed_experts(*layer.inputs(1), layer.banks[0][0], layer.banks[1][0], activation)
+    assert len(remarks) == 2 and all("sm_90a" in log for log in remarks)
+
+
+@pytest.mark.parametrize("name", ["rfa", "mxfp4_16"])
+@pytest.mark.parametrize("rows", [1, 2, 4, 8, 16, 32, 64, 128, 256])
+def test_the_chosen_blocks_fit_and_share_out_a_long_narrow_matrix(name, rows):
+    format = format_of(scheme_key(get_scheme(name)))
+    narrow, wide = (blocks_for(format, rows, outputs, 16384, 132) for outputs in (256, 132 * 1024))
+    assert narrow.split > 1 and wide.split == 1
+    assert all(blocks.shared_bytes(format) + blocks.inbox_bytes <= MOST_SHARED_BYTES for blocks in (narrow, wide))
+
+
+@on_hopper
+@every_shape_of_block
+@pytest.mark.parametrize("columns", [2304, 1184])
+def test_each_shape_of_block_is_right_and_repeatable(blocks, columns):
+    packed, (weight,) = bank(get_scheme("rfa"), 1, 288, columns)
+    x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((blocks.rows + 3, columns), (288,)))
+    for split in (1, 2, 8) if blocks.rows < 128 else (1,):
+        outs = [x.new_full((len(x), 288), torch.nan) for _ in range(50)]
+        results = [launchers.product(x, packed, out, blocks._replace(split=split), bias=bias) for out in outs]
+        assert relative_error(results[0], exact(x, weight, bias)) < TOLERANCE[x.dtype]
+        assert all(torch.equal(result, results[0]) for result in results)
+
+
+@on_hopper
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("dtype", "columns"), [(torch.bfloat16, 160), (torch.float16, 1024)], ids=str)
+def test_linear_layers_go_through_it(name, dtype, columns, launches):
+    packed, (weight,) = bank(get_scheme(name), 1, 96, columns)
+    for rows in (1, 2, 3, 7, 40, 200):
+        x = torch.randn(rows, columns, device=DEVICE).to(dtype)
+        assert (
+            relative_error(ops.linear(x, packed, None, ops.new_arrivals(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
+        )
+    assert len(launches) == 6
+
+
+@on_hopper
+def test_a_misaligned_input_is_left_to_triton(launches):
+    packed, (weight,) = bank(get_scheme("rfa"), 1, 96, 256)
+    x = torch.randn(257, device=DEVICE).bfloat16()[None, 1:]
+    assert relative_error(ops.linear(x, packed, None, ops.new_arrivals(DEVICE)), exact(x, weight)) < TOLERANCE[x.dtype]
+    assert not launches
+
+
+@on_hopper
+@pytest.mark.parametrize(("name", "activation"), list(zip(NAMES, ACTIVATIONS, strict=True)), ids=str)
+def test_one_tokens_experts(name, activation, launches):
+    layer = Layer([name] * 8, torch.bfloat16, width=256, activation=activation)
+    for top in (1, 3, 8):
+        layer.check(layer(*(inputs := layer.inputs(1, top, size=30))), *inputs)
+    assert len(launches) == 6
+
+
+@on_hopper
+def test_experts_of_another_rank_and_padding_count_for_nothing(launches):
+    layer = Layer(["rfa_rot", "elsewhere"] * 48, torch.float16, activation=Activation())
+    x, weights, chosen = layer.inputs(3, top=4)
+    chosen[0], chosen[1], weights[1] = torch.arange(4), -1, torch.nan
+    layer.check(layer(x, weights, chosen.long()), x, weights.nan_to_num(), chosen)
+    assert len(launches) == 2

@@ -1,0 +1,75 @@
+"""Packed matrices and layers of experts, with what they should compute."""
+
+import torch
+import torch.nn.functional as F
+
+from schemes import get_scheme
+from schemes._kernels import ops
+from schemes._kernels.activation import Activation
+from schemes._kernels.packed import by_rows, prepare
+from schemes._search.encode import Guidance, encode
+from tests.support.checkpoints import relative_error
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter has no bfloat16 arithmetic.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+HALF = DTYPES[-1]
+TOLERANCE = {torch.float32: 1e-11, torch.float16: 2e-6, torch.bfloat16: 8e-5}  # relative MSE
+ACTIVATIONS = [
+    Activation("silu", 10.0),
+    Activation("silu", 7.0, 1.702, 1.0),
+    Activation("capped_silu", 7.0),
+    Activation("gelu"),
+    Activation("gelu_tanh"),
+    Activation("situ", 0.0, 4.0, 25.0),
+]
+
+
+def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True):
+    """Packed matrices, and what they stand for."""
+    weights = torch.randn(count, rows, columns) * 0.02 * torch.rand(count, rows, 1).add(0.2)
+    if scheme is None:
+        return prepare(None, {"weight": weights.to(DEVICE, dtype)}, columns), weights.to(dtype).float().to(DEVICE)
+    balances = (1 + 3 * torch.rand(1 if shared_balance else count, columns)).half()
+    each = [
+        encode(scheme, w.clone(), Guidance(balance=balances[n % len(balances)])).tensors for n, w in enumerate(weights)
+    ]
+    tensors = {suffix: torch.stack([by_rows(scheme, suffix, t[suffix], rows) for t in each]) for suffix in each[0]}
+    tensors |= {"weight_balance": balances} if scheme.rotated else {}
+    packed = prepare(scheme, {suffix: tensor.to(DEVICE) for suffix, tensor in tensors.items()}, columns)
+    return packed, torch.stack([scheme.decode(t) for t in each]).to(DEVICE)
+
+
+def exact(x, weight, bias=None):
+    return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+
+
+class Layer:
+    """Routed experts. `schemes` has one entry for each, and "elsewhere" for one that another rank holds."""
+
+    def __init__(self, schemes, dtype, width=160, inner=96, activation=None):
+        self.activation, self.dtype, self.width = activation or Activation(), dtype, width
+        self.local = torch.tensor([-(name == "elsewhere") for name in schemes], dtype=torch.int32, device=DEVICE)
+        self.banks, self.weights = ([], []), ({}, {})
+        for name in set(schemes) - {"elsewhere"}:
+            experts = [expert for expert, own in enumerate(schemes) if own == name]
+            slots = self.local.new_tensor([experts.index(e) if e in experts else -1 for e in range(len(schemes))])
+            for stage, shape in enumerate([(2 * inner, width), (width, inner)]):
+                packed, weights = bank(name and get_scheme(name), len(experts), *shape, dtype, shared_balance=not stage)
+                self.banks[stage].append((packed, slots))
+                self.weights[stage].update(zip(experts, weights, strict=True))
+
+    def inputs(self, tokens, top=2, size=1.0):
+        weights, chosen = torch.rand(tokens, len(self.local), device=DEVICE).topk(top)
+        return (torch.randn(tokens, self.width, device=DEVICE) * size).to(self.dtype), weights, chosen.int()
+
+    def __call__(self, *inputs):
+        return ops.routed_experts(*inputs, *self.banks, self.local, self.activation)
+
+    def check(self, result, x, weights, chosen):
+        expected = torch.zeros_like(x, dtype=torch.float64)
+        for expert in self.weights[0]:
+            output = exact(self.activation.apply(exact(x, self.weights[0][expert])), self.weights[1][expert])
+            expected += output * (weights * (chosen == expert)).sum(1, keepdim=True)
+        assert relative_error(result, expected) < 5 * TOLERANCE[self.dtype]
