@@ -31,6 +31,7 @@ from quantizer._source.side_files import MANIFEST
 from quantizer._workers.resources import cpu_count
 
 from ._generated import write_minimax
+from ._limits import moving_seconds, searches
 from ._peers import Ggml, llm_compressor
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,9 +106,10 @@ def scaling(folder: Path, most: int) -> None:
             source = write_minimax(work / f"source{threads}", -(-threads * 3 // 8), min(256, 32 * threads), 1024)
             seconds, weights, _ = timed(source, "mxfp4_16", work, Options(device="cpu", threads=threads))
             rates.append(weights / seconds / 1e6)
+    limit = searches(most) / searches(1) / most
     click.echo(
         f"1 thread {rates[0]:.0f} M/s, {threads} threads {rates[1]:.0f} M/s: "
-        f"{rates[1] / rates[0] / threads:.0%} scaling"
+        f"{rates[1] / rates[0] / threads:.0%} scaling; the machine's own is {limit:.0%}"
     )
 
 
@@ -132,29 +134,6 @@ def _streamed(source: Path, scheme: str, work: Path) -> str:
     )
 
 
-def _moved(source: Path, work: Path, output_bytes: int, shards: int, threads: int = 14, step: int = 4 << 20) -> float:
-    """The seconds that reading the source and writing as much as the output take, with nothing in between."""
-    inputs = [os.open(path, os.O_RDONLY) for path in source.glob("*.safetensors")]
-    outputs = [os.open(work / f"moved{number}", os.O_WRONLY | os.O_CREAT) for number in range(shards)]
-    reads = [(file, offset) for file in inputs for offset in range(0, os.fstat(file).st_size, step)]
-    written, local = output_bytes // len(reads), threading.local()
-
-    def move(number: int) -> None:
-        local.buffer = getattr(local, "buffer", None) or memoryview(bytearray(step))
-        os.preadv(reads[number][0], [local.buffer], reads[number][1])
-        os.pwrite(outputs[number % shards], local.buffer[:written], number // shards * written)
-
-    start = time.perf_counter()
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(move, range(len(reads))))
-    seconds = time.perf_counter() - start
-    for file in inputs + outputs:
-        os.close(file)
-    for path in work.glob("moved*"):
-        path.unlink()
-    return seconds
-
-
 def _in_new_process(function: Callable[..., str], *arguments: Any) -> str:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
@@ -171,7 +150,7 @@ def gpu(folder: Path, layers: int) -> None:
         for source, scheme in ((small, "mxfp4_16"), (large, "mxfp4_16"), (large, "rfa_rot")):
             click.echo(f"{scheme}, {source.name}: {_in_new_process(_streamed, source, scheme, work)}")
         plan = Job(large, "mxfp4_16", None, STREAMING).plan
-        seconds = _moved(large, work, sum(shard.size for shard in plan.shards), len(plan.shards))
+        seconds = moving_seconds(large, work, sum(shard.size for shard in plan.shards), len(plan.shards))
         click.echo(f"only reading and writing as many bytes, in {len(plan.shards)} shards: {seconds:.2f} s")
         tiny = write_minimax(work / "tiny", 1, 8, 1024)
         errors = [
@@ -215,13 +194,14 @@ def disk(folder: Path) -> None:
 @click.option("--device", default="cuda:0", show_default=True)
 @click.option("--experts", default=256, show_default=True)
 @click.option("--layers", default=2, show_default=True)
-def peer(folder: Path, python: str, device: str, experts: int, layers: int) -> None:
+@click.option("--scheme", "schemes", multiple=True, default=("mxfp4", "nvfp4"), show_default=True)
+def peer(folder: Path, python: str, device: str, experts: int, layers: int, schemes: tuple[str, ...]) -> None:
     """The whole command beside llm-compressor's `model_free_ptq`, on M2.7's experts in BF16."""
     with scratch(folder) as work:
         source = dequantize(write_minimax(work / "fp8", layers, experts, 1024), work / "source")
         (source / MANIFEST).unlink()  # The peer would copy it into its output, which it does not describe.
         shutil.rmtree(work / "fp8")
-        for scheme in ("mxfp4", "nvfp4"):
+        for scheme in schemes:
             warm_up(work, scheme, Options(device=device))
             our_call = timed(source, scheme, work, Options(device=device))[0]
             start = time.perf_counter()

@@ -15,7 +15,7 @@ from .units import UNIT_WEIGHTS
 BYTES_PER_WEIGHT = 24
 _CPU_PIECE = 1 << 20  # With its temporaries, it stays in the processor's cache.
 _LEAST_PIECE = 1 << 17
-_GPU_THREADS, _STREAMING_THREADS = 24, 8
+_GPU_THREADS, _STREAMING_THREADS = 24, 14
 
 
 class Share(NamedTuple):
