@@ -34,6 +34,7 @@ def compare(
     if problems:
         return problems, errors
     readers = Reader(output.paths(), device), Reader(source.paths(), device)
+    command = str(manifest.run.get("command", "")) if manifest else ""
     changed: list[str] = []
     far: list[str] = []
     for name, restored in ours.items():
@@ -43,7 +44,7 @@ def compare(
             continue
         for after, before in _pairs(restored, theirs[name]):
             error, weights = _sums(after, before, readers)
-            limit = _BF16_ROUNDING if after.tensor.is_plain else error_limit(after.encoding.bits)
+            limit = _BF16_ROUNDING if after.tensor.is_plain else error_limit(after.encoding.bits, command)
             if not error <= limit * weights:
                 (changed if after.tensor.is_plain else far).append(after.name)
             if error and math.isfinite(error) and not after.tensor.is_plain:

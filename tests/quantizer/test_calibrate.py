@@ -77,6 +77,16 @@ def test_each_step_lowers_the_kl_divergence(tmp_path, text, scheme):
     assert reports[0].layout == ("compressed-tensors" if scheme == "mxfp4" else "plugin")
 
 
+def test_weights_that_feedback_moves_far_are_not_taken_for_damage(tmp_path, text, out):
+    tensors, config = saved(tmp_path / "source", "LlamaForCausalLM", hidden_size=128, head_dim=32)
+    table = tensors["model.embed_tokens.weight"]
+    table.copy_(table[:, :1] * torch.logspace(2, -1, 128) + table * 0.01)
+    source = with_tokenizer(write(tmp_path / "source", tensors, config))
+    report = quantize(source, "mxfp4", out, options=Options(calibrate_text=text, set={"attention": "same"}))
+    assert report.worst[0][1] > 0.1 and not any("badly" in note for note in report.notes)
+    assert verify(out, source).problems == ()
+
+
 def test_a_super_expert_is_kept_or_its_cost_is_told(mixtral, text, tmp_path, out):
     report = quantize(mixtral, "rfa_rot", out, options=Options(calibrate_text=text, save_statistics=tmp_path / "saved"))
     kept = {

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,5 @@ def test_an_installed_copy_runs_outside_the_checkout(dense, tmp_path, out, how):
         "import quantizer._calibrate as c, os; assert '/env/' in c.__file__ and os.listdir(c.__path__[0] + '/sample')",
     )
     assert verify(out, dense).ok
+    carried = {Path(name).name for name in zipfile.ZipFile(next(out.glob("kernels/*.whl"))).namelist()}
+    assert carried > {path.name for path in (ROOT / "schemes").rglob("*.cu*")} > {"product.cu"}
