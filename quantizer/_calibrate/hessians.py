@@ -14,8 +14,8 @@ from .probe import Probe
 
 _EXPERT_TOKENS = 4096  # those with the largest routing weights
 # Heavy, because the text that a model meets is never the text that it was calibrated on.
-_DAMPING, _EXPERT_DAMPING, _DOWN_DAMPING = 0.15, 0.65, 1.0
-_LAYER_SHARE = 0.35
+_DAMPING, _EXPERT_DAMPING, _DOWN_DAMPING = 0.3, 0.65, 1.0
+_DIAGONAL_SHARE, _LAYER_SHARE = 0.15, 0.35
 
 
 def _shrunk(moments: Tensor, tokens: int, prior: Tensor, least: float) -> Tensor:
@@ -63,7 +63,8 @@ class Hessians:
     def of(self, group: Group, importance: Tensor) -> Tensor | None:
         """Up to a factor. `importance` has a mean of 1."""
         if group in self._moments:
-            return _shrunk(self._moments.pop(group), self._tokens[group], importance, _DAMPING)
+            count = self._tokens[group]
+            return _damped(_shrunk(self._moments.pop(group), count, importance, _DIAGONAL_SHARE), count, _DAMPING)
         if (expert := group.target.expert) is None or not self._routed:
             return None
         inputs, experts, weights = self._all_routed

@@ -77,7 +77,8 @@ def test_each_step_lowers_the_kl_divergence(tmp_path, text, scheme):
     assert reports[0].layout == ("compressed-tensors" if scheme == "mxfp4" else "plugin")
 
 
-def test_weights_that_feedback_moves_far_are_not_taken_for_damage(tmp_path, text, out):
+def test_weights_that_feedback_moves_far_are_not_taken_for_damage(tmp_path, text, out, monkeypatch):
+    monkeypatch.setattr("quantizer._calibrate.hessians._DAMPING", 0)  # As in checkpoints from version 0.1.
     tensors, config = saved(tmp_path / "source", "LlamaForCausalLM", hidden_size=128, head_dim=32)
     table = tensors["model.embed_tokens.weight"]
     table.copy_(table[:, :1] * torch.logspace(2, -1, 128) + table * 0.01)
