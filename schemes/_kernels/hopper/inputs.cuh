@@ -71,7 +71,8 @@ struct Piece {
 };
 
 // The ACROSS warps that work on the same steps are a team. They bring in the inputs of ROUNDS steps at a time.
-constexpr int PIECES_IN_STEP = STEP / 8, LINES_AT_ONCE = 32 * ACROSS / PIECES_IN_STEP, PIECES = ROUNDS * ROWS / LINES_AT_ONCE;
+constexpr int PIECES_IN_STEP = STEP / 8, LINES_AT_ONCE = 32 * ACROSS / PIECES_IN_STEP,
+              PIECES = ROUNDS * ROWS / LINES_AT_ONCE;
 typedef uint4 Chunk[ROUNDS * ROWS * PIECES_IN_STEP];
 
 // Spreads what eight lanes read or write together over all the banks.
@@ -88,8 +89,12 @@ class InputQueue {
 
   public:
     INLINE InputQueue(const unsigned short* x, const unsigned short* balance, int width, int rows, int first, int end)
-        : x(x + own_line() % ROWS * width), balance(balance), width(width), rows(rows - own_line() % ROWS),
-          end(min(end * STEP, width)), column((first + own_line() / ROWS * DEEP) * STEP + own_piece() * 8) {
+        : x(x + own_line() % ROWS * width),
+          balance(balance),
+          width(width),
+          rows(rows - own_line() % ROWS),
+          end(min(end * STEP, width)),
+          column((first + own_line() / ROWS * DEEP) * STEP + own_piece() * 8) {
         if (ROTATED && threadIdx.x * 64 < width) prefetch(balance + threadIdx.x * 64);
     }
 
@@ -107,7 +112,8 @@ class InputQueue {
 #pragma unroll
         for (int i = 0; i < PIECES; i++) {
             if constexpr (GROUPED) {
-                // Reordered so that each lane's weights are neighbours: pair j of word w goes to [j / 2][row][w][j % 2].
+                // Reordered so that each lane's weights are neighbours: pair j of word w goes to [j / 2][row][w][j %
+                // 2].
                 const u32 lane = threadIdx.x % 32, row = own_line() / 2 * 2 + lane / 4 % 2;
                 uint4* place = chunk + (lane / 16 * ROWS + row) * 8 + ((lane % 4 * 2 + lane / 8 % 2) ^ row % 8);
                 store_transposed(place + i * LINES_AT_ONCE * 8, pieces[i].values);

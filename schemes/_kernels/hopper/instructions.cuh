@@ -34,7 +34,9 @@ INLINE float from_half(u32 bits) { return BFLOAT16 ? __uint_as_float(bits << 16)
 INLINE u32 times_plus(u32 pair, u32 terms) {
     u32 result;
     asm("{.reg .b16 low, high; .reg .b32 b, c; mov.b32 {low, high}, %2; mov.b32 b, {low, low}; mov.b32 c, {high, high};"
-        "fma.rn." HALF "x2 %0, %1, b, c;}" : "=r"(result) : "r"(pair), "r"(terms));
+        "fma.rn." HALF "x2 %0, %1, b, c;}"
+        : "=r"(result)
+        : "r"(pair), "r"(terms));
     return result;
 }
 
@@ -56,26 +58,33 @@ template <int BYTES>
 INLINE void start_copy(void* to, const void* from, bool wanted) {
     const u32 address = shared_address(to), size = wanted ? BYTES : 0;
     if constexpr (BYTES == 16) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size)
+                     : "memory");
     } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(size), "n"(BYTES) : "memory");
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(size), "n"(BYTES)
+                     : "memory");
     }
 }
 
 INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int OPEN>
-INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(OPEN) : "memory"); }
+INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(OPEN) : "memory");
+}
 
 INLINE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 // Lanes 4g to 4g + 3 write their words j side by side, at the place that lane 8j + g names.
 INLINE void store_transposed(uint4* place, uint4 v) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-        ::"r"(shared_address(place)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(place)),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
 }
 
-INLINE void await_threads(int barrier, int count) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory"); }
+INLINE void await_threads(int barrier, int count) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
+}
 
 // --- Overlap with the launches before and after.
 
@@ -90,15 +99,18 @@ INLINE void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "
 
 INLINE void send(float4* place, int rank, float4 v) {
     asm volatile(
-        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}"
-        ::"r"(shared_address(place)), "r"(rank), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w) : "memory");
+        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}" ::
+            "r"(shared_address(place)),
+        "r"(rank), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+        : "memory");
 }
 
 // --- Matrix products.
 
 // One warp: 16 outputs x 16 inputs x 8 rows.
 INLINE void multiply(float* sums, uint2 upper, uint2 lower, u32 x0, u32 x1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(x0), "r"(x1));
 }
@@ -108,7 +120,8 @@ INLINE void start_product(float* sums, uint2 upper, uint2 lower, u32 rows) {
     const unsigned long long descriptor = 1ull << 62 | 64ull << 32 | (1 << 16) + rows;
 #if GROUPED  // The launcher spells out the two lists, whose length depends on ROWS.
     asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32." HALF "." HALF " " OPERANDS ", 1, 1, 1, 0;"
-        : SUMS : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "l"(descriptor));
+                 : SUMS
+                 : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "l"(descriptor));
 #endif
 }
 
@@ -118,7 +131,9 @@ INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memo
 INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int OPEN>
-INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(OPEN) : "memory"); }
+INLINE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(OPEN) : "memory");
+}
 
 // Keeps the compiler from moving a register's use across the three calls above.
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }

@@ -1,5 +1,6 @@
 // Out = X times the transposed weights. A block has ACROSS x DEEP warps: each takes 32 outputs and every DEEP-th step
 // of the inputs, for ROWS rows. The blocks of a cluster share out the inputs too, or else a token's experts.
+// launchers.py defines the constants in capitals.
 
 #include "sums.cuh"
 
@@ -26,7 +27,8 @@ INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z 
 // Adds the parts up in a fixed order: the block's own, then the cluster's. Each block finishes some of the rows.
 INLINE void finish(const Arguments& a, Memory& memory, const Sums& sums, float factor) {
     const u32 thread = threadIdx.x, warp = thread / 32, lane = thread % 32, rank = blockIdx.y, ranks = gridDim.y;
-    const u32 quad = thread % QUADS, output = 4 * (blockIdx.x * QUADS + quad), rows = min(ROWS, a.rows - (int)blockIdx.z * ROWS);
+    const u32 quad = thread % QUADS, output = 4 * (blockIdx.x * QUADS + quad),
+              rows = min(ROWS, a.rows - (int)blockIdx.z * ROWS);
     const bool inside = output < a.outputs;
     float4 bias = {};
     if (a.bias && inside) {
@@ -44,7 +46,8 @@ INLINE void finish(const Arguments& a, Memory& memory, const Sums& sums, float f
     for (int i = 0; i < 2 * ROW_TILES; i++) {
         const float *upper = sums[0] + i / 2 * 4 + i % 2, *lower = sums[1] + i / 2 * 4 + i % 2;
         const u32 row = i / 2 * 8 + lane % 4 * 2 + i % 2;
-        if (row < ROWS) memory.sums[warp / ACROSS][row][warp % ACROSS * 8 + lane / 4] = {upper[0], upper[2], lower[0], lower[2]};
+        if (row < ROWS)
+            memory.sums[warp / ACROSS][row][warp % ACROSS * 8 + lane / 4] = {upper[0], upper[2], lower[0], lower[2]};
     }
     __syncthreads();
     const float4 factors = memory.factors[quad] * float4{factor, factor, factor, factor};
@@ -97,11 +100,13 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void product(const __
 
     const u32 all_steps = slot < 0 ? 0 : (a.inputs + STEP - 1) / STEP;
     const bool splits = ROLE == linear && ranks > 1;
-    const int first = (splits ? all_steps * rank / ranks : 0) + depth, end = splits ? all_steps * (rank + 1) / ranks : all_steps;
+    const int first = (splits ? all_steps * rank / ranks : 0) + depth,
+              end = splits ? all_steps * (rank + 1) / ranks : all_steps;
     const int panel = min(32 * (int)(blockIdx.x * ACROSS + warp % ACROSS), a.outputs - 32);
     WeightQueue weights(a, memory.steps[warp], matrix * a.outputs + panel, first, end);
     const int output = 4 * (blockIdx.x * QUADS + thread);
-    if (thread < QUADS) start_copy<16>(memory.factors + thread, a.factors + matrix * a.outputs + output, output < a.outputs);
+    if (thread < QUADS)
+        start_copy<16>(memory.factors + thread, a.factors + matrix * a.outputs + output, output < a.outputs);
 
     const long long row = ROLE == linear ? blockIdx.z * ROWS : ROLE == gate_up ? pair / a.top : 2 * pair;
     const unsigned short* balance = a.balance + (ROLE == down ? matrix * a.inputs : 0);

@@ -7,7 +7,8 @@ constexpr int ROW_TILES = (ROWS + 7) / 8;
 typedef float Sums[2][4 * ROW_TILES];
 
 // Each warp by itself. This instruction holds up the decoding, which matters little for a few rows.
-INLINE void sum_by_warp(Sums& sums, const Table& table, WeightQueue& weights, InputQueue& inputs, Chunk* chunks, int steps) {
+INLINE void sum_by_warp(Sums& sums, const Table& table, WeightQueue& weights, InputQueue& inputs, Chunk* chunks,
+                        int steps) {
     const u32 row = threadIdx.x % 32 / 4 % ROWS, quarter = threadIdx.x % 4;
     for (int buffer = 0; steps > 0; steps -= ROUNDS, buffer ^= 1) {
         inputs.advance(chunks[buffer]);
@@ -38,7 +39,8 @@ INLINE void pin(Sums& sums) {
 }
 
 // Four warps together, decoding the next weights while the last are multiplied.
-INLINE void sum_by_group(Sums& sums, const Table& table, WeightQueue& weights, InputQueue& inputs, Chunk* chunks, int steps) {
+INLINE void sum_by_group(Sums& sums, const Table& table, WeightQueue& weights, InputQueue& inputs, Chunk* chunks,
+                         int steps) {
     if (steps <= 0) return;
     Held held = weights.next();
     Decoded d = table.decode(held, 0);

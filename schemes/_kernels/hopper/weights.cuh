@@ -1,4 +1,4 @@
-// Brings a warp's 32 rows of weights into shared memory, 128 columns a step, and decodes them. See ../lookup.py.
+// Brings a warp's 32 rows of weights into shared memory, 128 columns a step, and decodes them as ../lookup.py does.
 
 #include "instructions.cuh"
 
@@ -84,7 +84,9 @@ class WeightQueue {
         for (int j = 0; j < 4; j++) {
             const u8* own = loaded.scales[j][lane / 4] + lane % 4 * SCALE_BYTES / 4;
             held.codes[j] = loaded.codes[j][lane / 4][lane % 4];
-            held.scales[j] = SCALE_BYTES == 16 ? *(const u32*)own : SCALE_BYTES == 8 ? *(const unsigned short*)own : *own;
+            held.scales[j] = SCALE_BYTES == 16  ? *(const u32*)own
+                             : SCALE_BYTES == 8 ? *(const unsigned short*)own
+                                                : *own;
         }
         __syncwarp();
         start_loading(loaded);
@@ -137,8 +139,10 @@ struct Table {
         Decoded decoded;
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-            const u32 own = word(held.codes[j], w), flipped = own ^ 0x88888888, terms = scale_terms(held.scales[j], w / 2);
-            decoded.fours[0][j] = four(own, flipped, terms), decoded.fours[1][j] = four(own >> 16, flipped >> 16, terms);
+            const u32 own = word(held.codes[j], w), flipped = own ^ 0x88888888,
+                      terms = scale_terms(held.scales[j], w / 2);
+            decoded.fours[0][j] = four(own, flipped, terms),
+            decoded.fours[1][j] = four(own >> 16, flipped >> 16, terms);
         }
         return decoded;
     }
