@@ -149,7 +149,7 @@ def test_two_runs_cannot_share_a_folder(job, monkeypatch):
 def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, monkeypatch):
     expected, encode, sizes = (
         contents(quantize(dense, "rfa", tmp_path / "expected", options=ON_CPU).output),
-        worker.encode,
+        worker.encode_with_norms,
         [],
     )
 
@@ -159,7 +159,7 @@ def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, mon
             raise MemoryError
         return encode(scheme, rows, guidance)
 
-    monkeypatch.setattr(worker, "encode", cramped)
+    monkeypatch.setattr(worker, "encode_with_norms", cramped)
     assert contents(quantize(dense, "rfa", out, options=ON_CPU).output) == expected and min(sizes) < 20_000 < max(sizes)
 
 
