@@ -20,7 +20,11 @@ def searches(threads: int, seconds: float = 1.5) -> int:
     search, end = GroupSearch(scheme, backend_for(CPU), CPU), time.perf_counter() + seconds
 
     def count(_: int) -> int:
-        return sum(search.fit(weights, ones) is not None for _ in iter(lambda: time.perf_counter() < end, False))
+        done = 0
+        while time.perf_counter() < end:
+            search.fit(weights, ones)
+            done += 1
+        return done
 
     with ThreadPoolExecutor(threads) as pool:
         return sum(pool.map(count, range(threads)))

@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +17,7 @@ from .._files import OpenFiles
 from .._plan.inventory import Group, Inventory
 from .._plan.tasks import Convert
 from .._source.reader import Reader
-from .._workers.checks import NORMS, encode_with_norms, squared_sums
+from .._workers.encoding import encode_with_norms, squared_sums, take_norms
 from .._workers.graphs import Lane
 from .._workers.output import Output, as_bytes
 from .._workers.statistics import StatisticsCache
@@ -81,7 +80,7 @@ class FeedbackPass:
             results = self._lane.run(group.held, work, inputs, self._reader.arena)
         else:
             results = {name: as_bytes(tensor.cpu()) for name, tensor in work(inputs).items()}
-        norms, specs = results.pop(NORMS).view(np.float32).reshape(2, -1), group.held._tensors(*rows.shape)
+        norms, specs = take_norms(results), group.held._tensors(*rows.shape)
         firsts, outcomes = {}, []
         for number, (matrix, _) in enumerate(group.members):
             firsts[matrix.name] = sum(member.matrix.rows for member in group.members[:number])

@@ -51,7 +51,7 @@ def items_of(inventory: Inventory, decided: Collection[Group], apart: Collection
 def outstanding_experts(inventory: Inventory, measured: Mapping[str, float]) -> set[Group]:
     """Those that matter far more than their layer's others, as one does that every token visits."""
     found = set()
-    for groups in inventory.expert_layers().values() if measured else ():
+    for groups in inventory.expert_layers().values():
         sums: dict[int | None, float] = defaultdict(float)
         for group in groups:
             sums[group.target.expert] += measured.get(group.name, 0.0)

@@ -1,22 +1,11 @@
 """Finds and explains weights that are not numbers."""
 
-import math
-from collections.abc import Mapping
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from schemes import Scheme
-from schemes._search.encode import Guidance, encode
-from schemes._search.feedback import Feedback
-
 from .._errors import BadWeights
-from .._plan.tasks import Convert
 from .._source.reader import Reader, row_runs
 from .._source.tensors import Matrix
-
-NORMS = "norms"
 
 
 def has_non_finite(tensor: Tensor) -> bool:
@@ -25,23 +14,6 @@ def has_non_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not tensor.numel():
         return False
     return not bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
-
-
-def encode_with_norms(
-    scheme: Scheme, rows: Tensor, guidance: Mapping[str, Tensor], feedback: Feedback | None = None
-) -> dict[str, Tensor]:
-    """The scheme's tensors, and under NORMS what `squared_sums` needs."""
-    sizes = torch.linalg.vector_norm(rows, dim=1)
-    encoded, errors = encode(scheme, rows, Guidance(*map(guidance.get, Guidance._fields)), feedback=feedback)
-    return {**encoded, NORMS: torch.stack([errors, sizes])}
-
-
-def squared_sums(norms: np.ndarray, task: Convert, reader: Reader) -> tuple[float, float]:
-    """From the norms of each row's error and weights, which any NaN or Inf has reached."""
-    error, weights = np.einsum("ij,ij->i", norms, norms, dtype=np.float64).tolist()
-    if not math.isfinite(error + weights):
-        raise bad_weights(reader, task.matrix, task.scheme.name if task.scheme else "any scheme")
-    return error, weights
 
 
 def bad_weights(reader: Reader, matrix: Matrix, scheme_name: str = "any scheme") -> BadWeights:

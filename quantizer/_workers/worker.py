@@ -16,7 +16,8 @@ from .._files import OpenFiles
 from .._plan.tasks import Convert, Copy
 from .._source.header import DTYPES
 from .._source.reader import CPU, Reader, row_runs
-from .checks import NORMS, encode_with_norms, has_non_finite, squared_sums
+from .checks import has_non_finite
+from .encoding import encode_with_norms, squared_sums, take_norms
 from .graphs import Lane
 from .output import Output, as_bytes
 from .statistics import StatisticsCache
@@ -131,4 +132,4 @@ class Worker:
         else:
             results = {name: as_bytes(tensor) for name, tensor in work(inputs).items()}
         output.write_rows(task, start, results)
-        return np.frombuffer(results[NORMS].tobytes(), np.float32).reshape(2, -1)  # The next piece reuses the buffer.
+        return take_norms(results)

@@ -112,8 +112,8 @@ class InputQueue {
 #pragma unroll
         for (int i = 0; i < PIECES; i++) {
             if constexpr (GROUPED) {
-                // Reordered so that each lane's weights are neighbours: pair j of word w goes to [j / 2][row][w][j %
-                // 2].
+                // Reordered so that each lane's weights are neighbours:
+                // pair j of word w goes to [j / 2][row][w][j % 2].
                 const u32 lane = threadIdx.x % 32, row = own_line() / 2 * 2 + lane / 4 % 2;
                 uint4* place = chunk + (lane / 16 * ROWS + row) * 8 + ((lane % 4 * 2 + lane / 8 % 2) ^ row % 8);
                 store_transposed(place + i * LINES_AT_ONCE * 8, pieces[i].values);
