@@ -19,7 +19,7 @@ from .._plan.tasks import Convert
 from .._source.reader import Reader
 from .._workers.encoding import encode_with_norms, squared_sums, take_norms
 from .._workers.graphs import Lane
-from .._workers.output import Output, as_bytes
+from .._workers.output import Output, as_bytes, parts_of_rows
 from .._workers.statistics import StatisticsCache
 from .._workers.supply import Supply
 from .._workers.units import Outcome, Unit
@@ -88,15 +88,15 @@ class FeedbackPass:
             assert isinstance(unit.task, Convert)
             first = firsts[unit.task.matrix.name]
             own = slice(first + unit.start, first + unit.stop)
-            sums = squared_sums(norms[:, own], unit.task, self._reader)
+            (sums,) = squared_sums([norms[:, own]], [unit.task], self._reader)
             with closing(OpenFiles()) as files:
                 output = Output(self._folder / unit.output_file, files)
                 own_rows = {
                     suffix: data.reshape(len(rows), -1)[own].ravel() if specs[suffix].row_span else data
                     for suffix, data in results.items()
                 }
-                output.write_rows(unit.task, unit.start, own_rows)
-                outcomes.append(Outcome(unit.number, *sums, False, output.spans()))
+                output.write(*parts_of_rows(unit.task, unit.start, own_rows))
+                outcomes.append(Outcome(unit.number, *sums, False, output.spans(unit.task)))
         return outcomes
 
 

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,17 @@ import torch
 from torch import Tensor
 
 from .._errors import QuantizeError
-from .._files import OpenFiles
+from .._files import OpenFiles, Placed, transfer
 from .header import DTYPES, Stored
 from .tensors import Logical, Matrix
 
 CPU = torch.device("cpu")
 _ROWS_OF_WEIGHTS = 1 << 22
+
+
+def aligned(count: int) -> int:
+    """The room that so many bytes take in an arena."""
+    return -(-count // 256) * 256
 
 
 class Arena:
@@ -26,18 +32,20 @@ class Arena:
         self._buffer = torch.empty(0, dtype=torch.uint8)
         self._views: dict[object, tuple[Tensor, np.ndarray]] = {}
 
-    def take(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[Tensor, np.ndarray]:
-        """A tensor, and its bytes."""
-        count = math.prod(shape) * dtype.itemsize
+    def reserve(self, count: int) -> None:
         if self._used + count > len(self._buffer):
             # Earlier pieces keep the old buffer alive for as long as they need it.
             size = 1 << max(self._used + count - 1, 1 << 20).bit_length()
             self._buffer, self._used, self._views = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned), 0, {}
+
+    def take(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[Tensor, np.ndarray]:
+        """A tensor, and its bytes."""
+        self.reserve(count := math.prod(shape) * dtype.itemsize)
         # Remembered, since each call into torch hands Python's lock to another thread.
         if (key := (self._used, dtype, shape)) not in self._views:
             raw = self._buffer[self._used : self._used + count]
             self._views[key] = raw.view(dtype).view(shape), raw.numpy()
-        self._used += -(-count // 256) * 256
+        self._used += aligned(count)
         return self._views[key]
 
     def reset(self) -> None:
@@ -64,20 +72,27 @@ class Reader:
 
     def host(self, stored: Stored) -> Tensor:
         """The stored tensor, valid until the buffer is released."""
-        tensor, raw = self.arena.take(DTYPES[stored.dtype], stored.shape)
-        view, done = raw.data, 0
+        return self.hosts([stored])[0]
+
+    def hosts(self, wanted: Sequence[Stored]) -> list[Tensor]:
+        """Several at once, in as few reads as their places allow."""
+        self.arena.reserve(sum(aligned(stored.nbytes) for stored in wanted))
+        tensors, by_file = [], defaultdict[str, list[Placed]](list)
+        for stored in wanted:
+            tensor, raw = self.arena.take(DTYPES[stored.dtype], stored.shape)
+            tensors.append(tensor)
+            by_file[stored.file].append((stored.offset, raw.data))
         files = self._files or OpenFiles()
-        descriptor = files.get(self.paths[stored.file], os.O_RDONLY)
         try:
-            while done < len(view):
-                count = os.preadv(descriptor, [view[done:]], stored.offset + done)
-                if not count:
-                    raise QuantizeError(f"{stored.file} ends inside {stored.name}; it changed during the run")
-                done += count
+            for file, buffers in by_file.items():
+                transfer(os.preadv, files.get(self.paths[file], os.O_RDONLY), buffers)
+        except EOFError as end:
+            name = next(s.name for s in wanted if s.file == file and 0 <= end.args[0] - s.offset < s.nbytes)
+            raise QuantizeError(f"{file} ends inside {name}; it changed during the run") from None
         finally:
             if files is not self._files:
                 files.close()
-        return tensor
+        return tensors
 
     def rows(self, matrix: Matrix, start: int, stop: int) -> Tensor:
         """Contiguous float32 rows on the device, which the caller may overwrite."""

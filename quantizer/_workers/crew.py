@@ -12,7 +12,7 @@ import torch
 from .graphs import Lane
 from .resources import Share
 from .statistics import StatisticsCache
-from .units import UNIT_WEIGHTS, Outcome, Unit
+from .units import UNIT_WEIGHTS, Outcome, Unit, batches
 from .worker import Worker
 
 _GPU_LANES = 4  # Copying in, computing, copying out, and changing hands.
@@ -30,7 +30,7 @@ class Pool(Protocol):
 
 class Crew:
     def __init__(self, sources: Mapping[str, Path], folder: Path, share: Share) -> None:
-        self.batch_weights = UNIT_WEIGHTS // 2 if share.device == "cpu" else 3 * UNIT_WEIGHTS
+        self.batch_weights = UNIT_WEIGHTS // 2 if share.device == "cpu" else 4 * UNIT_WEIGHTS
         self.capacity = 3 * share.threads
         self.open_shards = 1 + share.threads // 2
         self._sources, self._folder, self._share = sources, folder, share
@@ -49,7 +49,8 @@ class Crew:
 
     def run(self, batch: list[Unit]) -> list[Outcome]:
         """Spreads one batch over the threads."""
-        return [done for future in [self.submit([unit]) for unit in batch] for done in future.result()]
+        share = min(self.batch_weights, sum(unit.weights for unit in batch) // self._share.threads)
+        return [done for future in list(map(self.submit, batches(batch, share, 1))) for done in future.result()]
 
     def _work(self, batch: list[Unit]) -> list[Outcome]:
         if not hasattr(self._local, "worker"):

@@ -1,7 +1,9 @@
 """Encodes rows, and sums the error that this leaves."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +16,55 @@ from schemes._search.feedback import Feedback
 from .._plan.tasks import Convert
 from .._source.reader import Reader
 from .checks import bad_weights
+from .graphs import Lane
+from .output import as_bytes
 
 _NORMS = "norms"
+Value = TypeVar("Value")
+
+
+class Piece(NamedTuple):
+    task: Convert
+    start: int
+    stop: int
+    guidance: Guidance
+
+
+def encode_pieces(pieces: Sequence[Piece], reader: Reader, lane: Lane | None) -> list[dict[str, np.ndarray]]:
+    """The bytes of what `encode_with_norms` gives for each, valid until the reader is used again."""
+    reader.release()
+    stored = [piece.task.matrix.stored_rows(piece.start, piece.stop) for piece in pieces]
+    read = iter(reader.hosts([part for parts, _ in stored for part in parts.values()]))
+    inputs: dict[str, Tensor] = {}
+    for number, (piece, (parts, _)) in enumerate(zip(pieces, stored, strict=True)):
+        inputs |= {f"{number} {suffix}": next(read) for suffix in parts}
+        inputs |= {f"{number} {name}": value for name, value in piece.guidance._asdict().items() if value is not None}
+
+    def work(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        results: dict[str, Tensor] = {}
+        for number, own in enumerate(_by_piece(tensors, len(pieces))):
+            (task, start, stop, _), (parts, early) = pieces[number], stored[number]
+            assert task.scheme is not None
+            rows = task.matrix.decode({suffix: own[suffix] for suffix in parts}, early, stop - start)
+            results |= {f"{number} {name}": value for name, value in encode_with_norms(task.scheme, rows, own).items()}
+            del rows  # Before the next are decoded.
+        return results
+
+    if lane is None:
+        return _by_piece({name: as_bytes(tensor) for name, tensor in work(inputs).items()}, len(pieces))
+    key = tuple(
+        (task.matrix.encoding, task.matrix.transposed, early, stop - start, task.scheme)
+        for (task, start, stop, _), (_, early) in zip(pieces, stored, strict=True)
+    )
+    return _by_piece(lane.run(key, work, inputs, reader.arena), len(pieces))
+
+
+def _by_piece(values: Mapping[str, Value], count: int) -> list[dict[str, Value]]:
+    split: list[dict[str, Value]] = [{} for _ in range(count)]
+    for key, value in values.items():
+        number, name = key.split()
+        split[int(number)][name] = value
+    return split
 
 
 def encode_with_norms(
@@ -32,9 +81,14 @@ def take_norms(results: dict[str, np.ndarray]) -> np.ndarray:
     return np.frombuffer(results.pop(_NORMS).tobytes(), np.float32).reshape(2, -1)
 
 
-def squared_sums(norms: np.ndarray, task: Convert, reader: Reader) -> tuple[float, float]:
-    """From the norms of each row's error and weights, which any NaN or Inf has reached."""
-    error, weights = np.einsum("ij,ij->i", norms, norms, dtype=np.float64).tolist()
-    if not math.isfinite(error + weights):
-        raise bad_weights(reader, task.matrix, task.scheme.name if task.scheme else "any scheme")
-    return error, weights
+def squared_sums(norms: Sequence[np.ndarray], tasks: Sequence[Convert], reader: Reader) -> list[tuple[float, float]]:
+    """Of each task's error and weights, from the norms of its rows, which any NaN or Inf has reached."""
+    starts = list(itertools.accumulate((own.shape[1] for own in norms[:-1]), initial=0))
+    joined = np.frombuffer(b"".join(own[side].tobytes() for side in (0, 1) for own in norms), np.float32)
+    sums = list(
+        zip(*np.add.reduceat(np.square(joined, dtype=np.float64).reshape(2, -1), starts, 1).tolist(), strict=True)
+    )
+    for task, (error, weights) in zip(tasks, sums, strict=True):
+        if not math.isfinite(error + weights):
+            raise bad_weights(reader, task.matrix, task.scheme.name if task.scheme else "any scheme")
+    return sums

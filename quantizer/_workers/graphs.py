@@ -1,11 +1,11 @@
-"""Replays a piece's whole encoding on the GPU as one graph.
+"""Replays a bundle's whole encoding on the GPU as one graph.
 
-Launching its forty kernels one by one takes Python longer than the GPU needs for them.
+Launching forty kernels a matrix one by one takes Python longer than the GPU needs for them.
 """
 
 import math
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
@@ -16,7 +16,8 @@ from .._source.reader import Arena
 
 Work = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 
-_MOST_GRAPHS = 24
+_MOST_GRAPHS = 32
+_WORTH_A_GRAPH = 3  # times seen
 _capturing = threading.Lock()  # Freeing cached memory is not allowed while any thread captures.
 
 
@@ -51,6 +52,12 @@ class Lane:
         self._lock = threading.Lock()
         self._buffers: dict[str, Tensor] = {}
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._seen: Counter[Hashable] = Counter()
+
+    def recurs(self, key: Hashable) -> bool:
+        """Counts one more sighting."""
+        self._seen[key] += 1
+        return self._seen[key] >= _WORTH_A_GRAPH
 
     def forget(self) -> None:
         """Frees what the graphs hold, when memory is short."""
@@ -67,7 +74,10 @@ class Lane:
         return self._buffers[name][: like.nbytes].view(like.dtype).view(like.shape)
 
     def run(self, key: Hashable, work: Work, inputs: Mapping[str, Tensor], arena: Arena) -> dict[str, np.ndarray]:
-        """The bytes of each result. `work` must do the same for the same key and shapes, and never wait."""
+        """The bytes of each result, which replace all that `arena` held.
+
+        `work` must do the same for the same key and shapes, and never wait.
+        """
         key = key, *((name, tensor.dtype, tensor.shape) for name, tensor in inputs.items())
         with self._lock:
             if (graph := self._graphs.pop(key, None)) is None:
@@ -76,6 +86,7 @@ class Lane:
             if len(self._graphs) > _MOST_GRAPHS:
                 self.stream.synchronize()
                 self._graphs.popitem(last=False)
+            arena.reset()
             host, data = arena.take(torch.uint8, tuple(graph.output.shape))
             # As few calls as can be: each hands Python's lock to another thread, which is slow.
             torch._foreach_copy_(list(graph.inputs.values()), list(inputs.values()), non_blocking=True)

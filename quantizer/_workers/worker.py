@@ -1,4 +1,4 @@
-"""Does one unit at a time, in pieces that fit its memory."""
+"""Does one bundle of units at a time, in pieces that fit its memory."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from schemes import BlockScales
 from schemes._search.encode import Guidance
@@ -16,10 +15,11 @@ from .._files import OpenFiles
 from .._plan.tasks import Convert, Copy
 from .._source.header import DTYPES
 from .._source.reader import CPU, Reader, row_runs
+from .bundles import bundles
 from .checks import has_non_finite
-from .encoding import encode_with_norms, squared_sums, take_norms
+from .encoding import Piece, encode_pieces, squared_sums, take_norms
 from .graphs import Lane
-from .output import Output, as_bytes
+from .output import Output, as_bytes, parts_of_rows
 from .statistics import StatisticsCache
 from .units import Outcome, Unit
 
@@ -40,38 +40,52 @@ class Worker:
             torch.cuda.set_stream(lane.stream)
 
     def run(self, batch: list[Unit]) -> list[Outcome]:
+        piece, outcomes = self._piece, []
         # Closed after each batch, or a deleted download would keep its disk space.
         with contextlib.closing(self._files):
-            return [self._run(unit) for unit in batch]
+            for bundle in bundles(batch, piece, self._lane):
+                outcomes += self._run(bundle) if self._piece == piece else self.run(bundle)  # Memory ran short.
+        return outcomes
 
-    def _run(self, unit: Unit) -> Outcome:
-        while True:
-            try:
-                output = Output(self._folder / unit.output_file, self._files)
-                error, energy, non_finite = self._convert(unit, output)
-                return Outcome(unit.number, error, energy, non_finite, output.spans())
-            except (torch.OutOfMemoryError, MemoryError) as shortage:
-                if self._piece <= SMALLEST_PIECE:
-                    raise QuantizeError(
-                        f"{self._reader.device} is out of memory even for the smallest pieces; free some, "
-                        "or pass --device cpu"
-                    ) from shortage
-            self._piece //= 2
-            if self._lane:
-                self._lane.forget()
+    def _run(self, bundle: list[Unit]) -> list[Outcome]:
+        try:
+            output = Output(self._folder / bundle[0].output_file, self._files)
+            return [
+                Outcome(unit.number, *found, output.spans(unit.task))
+                for unit, found in zip(bundle, self._convert(bundle, output), strict=True)
+            ]
+        except (torch.OutOfMemoryError, MemoryError) as shortage:
+            if self._piece <= SMALLEST_PIECE:
+                raise QuantizeError(
+                    f"{self._reader.device} is out of memory even for the smallest pieces; free some, "
+                    "or pass --device cpu"
+                ) from shortage
+        self._piece //= 2
+        if self._lane:
+            self._lane.forget()
+        return self.run(bundle)
 
-    def _convert(self, unit: Unit, output: Output) -> tuple[float, float, bool]:
-        task = unit.task
+    def _convert(self, bundle: list[Unit], output: Output) -> list[tuple[float, float, bool]]:
+        unit, task = bundle[0], bundle[0].task
         if isinstance(task, Copy):
-            return 0.0, 0.0, self._copy(task, unit, output)
+            return [(0.0, 0.0, self._copy(task, unit, output))]
         if task.action == "move":
-            return 0.0, 0.0, self._move(task, unit, output)
+            return [(0.0, 0.0, self._move(task, unit, output))]
         if task.action == "decode":
             spoilt = [self._decode(task, *run, output) for run in self._pieces(task, unit)]
-            return 0.0, 0.0, any(spoilt)
+            return [(0.0, 0.0, any(spoilt))]
+        whole = [self._whole(unit) for unit in bundle]
+        if len(whole) > 1:
+            norms = self._encode(whole, output)
+        else:
+            pieces = [Piece(task, *run, whole[0].guidance) for run in self._pieces(task, unit)]
+            norms = [np.hstack([self._encode([piece], output)[0] for piece in pieces])]
+        return [(*sums, False) for sums in squared_sums(norms, [piece.task for piece in whole], self._reader)]
+
+    def _whole(self, unit: Unit) -> Piece:
+        assert isinstance(unit.task, Convert)
         guidance = unit.guide.resolve(self._reader, self._cache) if unit.guide else Guidance()
-        norms = [self._encode(task, *run, guidance, output) for run in self._pieces(task, unit)]
-        return *squared_sums(np.hstack(norms) if len(norms) > 1 else norms[0], task, self._reader), False
+        return Piece(unit.task, unit.start, unit.stop, guidance)
 
     def _pieces(self, task: Convert, unit: Unit) -> list[tuple[int, int]]:
         if task.transpose or task.matrix.transposed:
@@ -88,7 +102,7 @@ class Worker:
             self._reader.release()
             raw = self._reader.host(whole.rows(start, min(start + step, unit.stop)))
             non_finite |= task.slot.name.endswith(".weight") and has_non_finite(raw.view(DTYPES[task.slot.dtype]))
-            output.write(task.slot, start, as_bytes(raw))
+            output.write((task.slot, start, as_bytes(raw)))
         return non_finite
 
     def _move(self, task: Convert, unit: Unit, output: Output) -> bool:
@@ -101,7 +115,7 @@ class Worker:
         parts, _ = task.matrix.stored_rows(unit.start, unit.stop)
         tensors = task.matrix.encoding.as_scheme({suffix: self._reader.host(part) for suffix, part in parts.items()})
         stored = {suffix: as_bytes(tensor.to(DTYPES[task.slots[suffix].dtype])) for suffix, tensor in tensors.items()}
-        output.write_rows(task, unit.start, stored)
+        output.write(*parts_of_rows(task, unit.start, stored))
         return any(map(has_non_finite, tensors.values()))
 
     def _decode(self, task: Convert, start: int, stop: int, output: Output) -> bool:
@@ -110,26 +124,12 @@ class Worker:
         cast = (rows.T if task.transpose else rows).to(DTYPES[slot.dtype]).cpu()
         if (non_finite := has_non_finite(cast)) and not has_non_finite(rows):
             raise BadWeights(f"{task.matrix.name} overflows {slot.dtype}; pass --dtype float32")
-        output.write(slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, as_bytes(cast))
+        output.write((slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, as_bytes(cast)))
         return non_finite
 
-    def _encode(self, task: Convert, start: int, stop: int, guidance: Guidance, output: Output) -> np.ndarray:
+    def _encode(self, pieces: list[Piece], output: Output) -> list[np.ndarray]:
         """Returns the norms of each row's error and weights."""
-        matrix, scheme = task.matrix, task.scheme
-        assert scheme is not None
-        self._reader.release()
-        parts, early = matrix.stored_rows(start, stop)
-        inputs = {suffix: self._reader.host(part) for suffix, part in parts.items()}
-        inputs |= {name: value for name, value in guidance._asdict().items() if value is not None}
-
-        def work(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            rows = matrix.decode({suffix: tensors[suffix] for suffix in parts}, early, stop - start)
-            return encode_with_norms(scheme, rows, tensors)
-
-        if self._lane:
-            key = matrix.encoding, matrix.transposed, early, stop - start, scheme
-            results = self._lane.run(key, work, inputs, self._reader.arena)
-        else:
-            results = {name: as_bytes(tensor) for name, tensor in work(inputs).items()}
-        output.write_rows(task, start, results)
-        return take_norms(results)
+        results = encode_pieces(pieces, self._reader, self._lane)
+        pairs = zip(pieces, results, strict=True)
+        output.write(*(part for piece, own in pairs for part in parts_of_rows(piece.task, piece.start, own)))
+        return list(map(take_norms, results))

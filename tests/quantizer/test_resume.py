@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from quantizer import Options, QuantizeError, quantize, verify
-from quantizer._workers import worker
+from quantizer._workers import encoding, worker
 from quantizer._workers.resources import Share
 from quantizer._workers.team import ProcessCrew
 from quantizer._writer.staging import Staging
@@ -37,11 +37,11 @@ def stop_after(monkeypatch, count, error):
     """Returns the numbers of the units that get done."""
     done, run = [], worker.Worker._run
 
-    def counted(self, unit):
+    def counted(self, bundle):
         if len(done) >= count:
             raise error
-        done.append(unit.number)
-        return run(self, unit)
+        done.extend(unit.number for unit in bundle)
+        return run(self, bundle)
 
     monkeypatch.setattr(worker.Worker, "_run", counted)
     return done
@@ -101,16 +101,17 @@ def test_ctrl_c_keeps_the_work_that_is_done(job, tmp_path, out, monkeypatch):
 
 def test_a_disk_that_fills_midway(job, tmp_path, out, monkeypatch):
     succeeds(*job[:-1], tmp_path / "expected")
-    calls, pwrite = itertools.count(), os.pwrite
+    room, pwritev = [sum(map(len, contents(tmp_path / "expected").values())) // 3], os.pwritev
 
-    def filling(descriptor, data, offset):
-        if next(calls) > 150:
-            pwrite(descriptor, data[: len(data) // 2], offset)
+    def filling(descriptor, buffers, offset):
+        if room[0] <= 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return pwrite(descriptor, data, offset)
+        count = pwritev(descriptor, [b"".join(buffers)[: room[0]]], offset)
+        room[0] -= count
+        return count
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", filling)
+        patch.setattr(os, "pwritev", filling)
         assert "safetensors: No space left on device; free some space" in refused(*job)
     succeeds(*job)
     assert contents(out) == contents(tmp_path / "expected")
@@ -149,7 +150,7 @@ def test_two_runs_cannot_share_a_folder(job, monkeypatch):
 def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, monkeypatch):
     expected, encode, sizes = (
         contents(quantize(dense, "rfa", tmp_path / "expected", options=ON_CPU).output),
-        worker.encode_with_norms,
+        encoding.encode_with_norms,
         [],
     )
 
@@ -159,7 +160,7 @@ def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, mon
             raise MemoryError
         return encode(scheme, rows, guidance)
 
-    monkeypatch.setattr(worker, "encode_with_norms", cramped)
+    monkeypatch.setattr(encoding, "encode_with_norms", cramped)
     assert contents(quantize(dense, "rfa", out, options=ON_CPU).output) == expected and min(sizes) < 20_000 < max(sizes)
 
 
