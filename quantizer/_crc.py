@@ -1,8 +1,36 @@
-"""CRC-32, several times faster where zlib-ng is installed. A server's environment need not have it."""
+"""CRC-32 and its arithmetic. It is several times faster with zlib-ng, which a server's environment need not have."""
+
+from functools import lru_cache
 
 try:
     from zlib_ng.zlib_ng import crc32
 except ImportError:
     from zlib import crc32
 
-__all__ = ["crc32"]
+__all__ = ["POLYNOMIAL", "crc32", "join", "shift", "times"]
+
+POLYNOMIAL = 0xEDB88320
+_ONE = 1 << 31  # Polynomials are stored with x^0 in the top bit.
+
+
+def times(a: int, b: int) -> int:
+    product = 0
+    for bit in range(31, -1, -1):
+        if a >> bit & 1:
+            product ^= b
+        b = b >> 1 ^ (POLYNOMIAL if b & 1 else 0)
+    return product
+
+
+@lru_cache(maxsize=4096)
+def shift(length: int) -> int:
+    """x^(8 * length), modulo the polynomial."""
+    if length < 2:
+        return _ONE >> 8 * length
+    half = shift(length // 2)
+    return times(times(half, half), shift(length % 2))
+
+
+def join(first: int, second: int, second_length: int) -> int:
+    """The CRC-32 of two runs of bytes, from theirs."""
+    return times(first, shift(second_length)) ^ second if first else second

@@ -19,7 +19,8 @@ from .checks import bad_weights
 from .graphs import Lane
 from .output import as_bytes
 
-_NORMS = "norms"
+_NORMS, _CHECKSUM = "norms", ".crc"
+_WORTH_THE_GPU = 4096  # bytes
 Value = TypeVar("Value")
 
 
@@ -30,8 +31,13 @@ class Piece(NamedTuple):
     guidance: Guidance
 
 
-def encode_pieces(pieces: Sequence[Piece], reader: Reader, lane: Lane | None) -> list[dict[str, np.ndarray]]:
-    """The bytes of what `encode_with_norms` gives for each, valid until the reader is used again."""
+class Result(NamedTuple):
+    tensors: dict[str, np.ndarray]  # as bytes, valid until the reader is used again
+    checksums: dict[str, int]  # of those that a GPU has summed
+    norms: np.ndarray
+
+
+def encode_pieces(pieces: Sequence[Piece], reader: Reader, lane: Lane | None) -> list[Result]:
     reader.release()
     stored = [piece.task.matrix.stored_rows(piece.start, piece.stop) for piece in pieces]
     read = iter(reader.hosts([part for parts, _ in stored for part in parts.values()]))
@@ -46,17 +52,34 @@ def encode_pieces(pieces: Sequence[Piece], reader: Reader, lane: Lane | None) ->
             (task, start, stop, _), (parts, early) = pieces[number], stored[number]
             assert task.scheme is not None
             rows = task.matrix.decode({suffix: own[suffix] for suffix in parts}, early, stop - start)
-            results |= {f"{number} {name}": value for name, value in encode_with_norms(task.scheme, rows, own).items()}
+            encoded = encode_with_norms(task.scheme, rows, own)
+            encoded |= _checksums(encoded) if lane else {}
+            results |= {f"{number} {name}": value for name, value in encoded.items()}
             del rows  # Before the next are decoded.
         return results
 
-    if lane is None:
-        return _by_piece({name: as_bytes(tensor) for name, tensor in work(inputs).items()}, len(pieces))
     key = tuple(
         (task.matrix.encoding, task.matrix.transposed, early, stop - start, task.scheme)
         for (task, start, stop, _), (_, early) in zip(pieces, stored, strict=True)
     )
-    return _by_piece(lane.run(key, work, inputs, reader.arena), len(pieces))
+    results = lane.run(key, work, inputs, reader.arena) if lane else {n: as_bytes(t) for n, t in work(inputs).items()}
+    return list(map(_result, _by_piece(results, len(pieces))))
+
+
+def _checksums(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    from .gpu_crc import checksum  # It needs Triton, which only a GPU build of torch brings.
+
+    return {
+        name + _CHECKSUM: checksum(tensor)
+        for name, tensor in tensors.items()
+        if name != _NORMS and tensor.nbytes >= _WORTH_THE_GPU and tensor.nbytes % 4 == 0
+    }
+
+
+def _result(tensors: dict[str, np.ndarray]) -> Result:
+    summed = [name for name in tensors if name + _CHECKSUM in tensors]
+    checksums = {name: int.from_bytes(tensors.pop(name + _CHECKSUM).data, "little") for name in summed}
+    return Result(tensors, checksums, take_norms(tensors))
 
 
 def _by_piece(values: Mapping[str, Value], count: int) -> list[dict[str, Value]]:

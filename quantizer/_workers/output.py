@@ -3,31 +3,39 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._crc import crc32
+from .._crc import crc32, join
 from .._files import OpenFiles, transfer
 from .._plan.tasks import Convert, Slot, Task
 
-Part = tuple[Slot, int, np.ndarray]  # Bytes, and where in a slot they go.
+
+class Part(NamedTuple):
+    slot: Slot
+    position: int
+    content: np.ndarray
+    checksum: int | None = None  # of the content, if it is known
 
 
 def as_bytes(tensor: Tensor) -> np.ndarray:
     return tensor.flatten().contiguous().view(torch.uint8).numpy()
 
 
-def parts_of_rows(task: Convert, start: int, tensors: Mapping[str, np.ndarray]) -> Iterator[Part]:
+def parts_of_rows(
+    task: Convert, start: int, tensors: Mapping[str, np.ndarray], checksums: Mapping[str, int] | None = None
+) -> Iterator[Part]:
     """A scheme's tensors for the rows from `start`. What serves the whole matrix goes with its first rows."""
     assert task.scheme is not None
-    for suffix, spec in task.scheme._tensors(task.matrix.rows, task.matrix.columns).items():
-        slot = task.slots[suffix]
-        if start == 0:
-            yield slot, 0, tensors[suffix]
-        elif spec.row_span:
-            yield slot, start // spec.row_span * (slot.nbytes // slot.shape[0]), tensors[suffix]
+    specs = task.scheme._tensors(task.matrix.rows, task.matrix.columns) if start else None
+    for suffix, content in tensors.items():
+        slot, span = task.slots[suffix], specs[suffix].row_span if specs else 1
+        if span:
+            position = start and start // span * (slot.nbytes // slot.shape[0])
+            yield Part(slot, position, content, checksums.get(suffix) if checksums else None)
 
 
 class Output:
@@ -38,10 +46,11 @@ class Output:
         self._spans: dict[Slot, tuple[int, int, int]] = {}
 
     def write(self, *parts: Part) -> None:
-        buffers = [(slot.offset + position, content.data) for slot, position, content in parts]
-        for (slot, _, _), (offset, data) in zip(parts, buffers, strict=True):
-            start, length, checksum = self._spans.get(slot, (offset, 0, 0))
-            self._spans[slot] = (start, length + len(data), crc32(data, checksum))
+        buffers = [(part.slot.offset + part.position, part.content.data) for part in parts]
+        for part, (offset, data) in zip(parts, buffers, strict=True):
+            start, length, before = self._spans.get(part.slot, (offset, 0, 0))
+            checksum = crc32(data, before) if part.checksum is None else join(before, part.checksum, len(data))
+            self._spans[part.slot] = (start, length + len(data), checksum)
         try:
             transfer(os.pwritev, self._descriptor, buffers)
         except OSError as error:

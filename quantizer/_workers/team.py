@@ -1,5 +1,6 @@
 """Crews in other processes, any of which may die."""
 
+import atexit
 import multiprocessing
 import os
 import signal
@@ -101,6 +102,7 @@ def _start_here(sources: Mapping[str, Path], folder: Path, share: Share) -> None
     global _run_here
     _run_here = Crew(sources, folder, share).run
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    atexit.register(os._exit, 0)  # Unloading torch takes a second, and the parent waits for each process.
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 

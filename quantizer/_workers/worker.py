@@ -17,9 +17,9 @@ from .._source.header import DTYPES
 from .._source.reader import CPU, Reader, row_runs
 from .bundles import bundles
 from .checks import has_non_finite
-from .encoding import Piece, encode_pieces, squared_sums, take_norms
+from .encoding import Piece, encode_pieces, squared_sums
 from .graphs import Lane
-from .output import Output, as_bytes, parts_of_rows
+from .output import Output, Part, as_bytes, parts_of_rows
 from .statistics import StatisticsCache
 from .units import Outcome, Unit
 
@@ -102,7 +102,7 @@ class Worker:
             self._reader.release()
             raw = self._reader.host(whole.rows(start, min(start + step, unit.stop)))
             non_finite |= task.slot.name.endswith(".weight") and has_non_finite(raw.view(DTYPES[task.slot.dtype]))
-            output.write((task.slot, start, as_bytes(raw)))
+            output.write(Part(task.slot, start, as_bytes(raw)))
         return non_finite
 
     def _move(self, task: Convert, unit: Unit, output: Output) -> bool:
@@ -124,12 +124,13 @@ class Worker:
         cast = (rows.T if task.transpose else rows).to(DTYPES[slot.dtype]).cpu()
         if (non_finite := has_non_finite(cast)) and not has_non_finite(rows):
             raise BadWeights(f"{task.matrix.name} overflows {slot.dtype}; pass --dtype float32")
-        output.write((slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, as_bytes(cast)))
+        output.write(Part(slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, as_bytes(cast)))
         return non_finite
 
     def _encode(self, pieces: list[Piece], output: Output) -> list[np.ndarray]:
         """Returns the norms of each row's error and weights."""
-        results = encode_pieces(pieces, self._reader, self._lane)
-        pairs = zip(pieces, results, strict=True)
-        output.write(*(part for piece, own in pairs for part in parts_of_rows(piece.task, piece.start, own)))
-        return list(map(take_norms, results))
+        results, parts = encode_pieces(pieces, self._reader, self._lane), list[Part]()
+        for piece, result in zip(pieces, results, strict=True):
+            parts += parts_of_rows(piece.task, piece.start, result.tensors, result.checksums)
+        output.write(*parts)
+        return [result.norms for result in results]
