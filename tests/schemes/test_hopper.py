@@ -1,4 +1,4 @@
-"""The CUDA kernel: compiled everywhere, and run where there is a Hopper card."""
+"""The CUDA kernels: compiled everywhere, and run where there is a Hopper card."""
 
 import pytest
 import torch
@@ -6,8 +6,9 @@ import torch
 from schemes import get_scheme
 from schemes._kernels import ops
 from schemes._kernels.activation import Activation
-from schemes._kernels.hopper import launchers, runtime
-from schemes._kernels.hopper.blocks import COSTS, MOST_SHARED_BYTES, blocks_for
+from schemes._kernels.hopper import launchers, runtime, tiles
+from schemes._kernels.hopper.blocks import COSTS, MOST_SHARED_BYTES, Blocks
+from schemes._kernels.hopper.choice import cut_for
 from schemes._kernels.packed import format_of, scheme_key
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, exact
@@ -15,6 +16,7 @@ from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, e
 NAMES = ["rfa", "rfa_rot", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"]
 on_hopper = pytest.mark.skipif(not launchers.is_available(DEVICE), reason="needs a Hopper card")
 every_shape_of_block = pytest.mark.parametrize("blocks", COSTS, ids=lambda blocks: "x".join(map(str, blocks[:3])))
+every_shape_of_tile = pytest.mark.parametrize("tile", tiles.COSTS, ids=lambda tile: "x".join(map(str, tile[:3])))
 
 
 @pytest.fixture
@@ -22,6 +24,7 @@ def remarks(monkeypatch):
     """Turns each launch into a compilation."""
     logs = []
     monkeypatch.setattr(runtime, "launch", lambda kernel, *_: logs.append(runtime.compiled(kernel)[1]))
+    monkeypatch.setattr(runtime, "tensor_map", lambda *_: None)
     return logs
 
 
@@ -41,6 +44,19 @@ def test_each_shape_of_block_compiles_to_fast_code(blocks, remarks):
 
 
 @pytest.mark.slow
+@every_shape_of_tile
+def test_each_shape_of_tile_compiles_to_fast_code(tile, remarks):
+    x = torch.zeros(1, 256, dtype=torch.bfloat16, device=DEVICE)
+    launchers.tiled_product(x, bank(get_scheme("rfa"), 1, 32, 256)[0], x, tile)
+    assert " 0 bytes spill stores" in remarks[0] and "serialized" not in remarks[0]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_tile_has_room_to_fetch_a_step_ahead(name):
+    assert min(tile.slots(format_of(scheme_key(get_scheme(name)))) for tile in tiles.COSTS) >= 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "activation"), list(zip(NAMES, ACTIVATIONS, strict=True)), ids=str)
 def test_each_format_and_activation_compiles(name, activation, remarks):
     layer = Layer([name] * 2, torch.float16, activation=activation)
@@ -49,12 +65,29 @@ def test_each_format_and_activation_compiles(name, activation, remarks):
 
 
 @pytest.mark.parametrize("name", ["rfa", "mxfp4_16"])
-@pytest.mark.parametrize("rows", [1, 2, 4, 8, 16, 32, 64, 128, 256])
+@pytest.mark.parametrize("rows", [1, 2, 4, 8, 16, 32, 64])
 def test_the_chosen_blocks_fit_and_share_out_a_long_narrow_matrix(name, rows):
     format = format_of(scheme_key(get_scheme(name)))
-    narrow, wide = (blocks_for(format, rows, outputs, 16384, 132) for outputs in (256, 132 * 1024))
-    assert narrow.split > 1 and wide.split == 1
-    assert all(blocks.shared_bytes(format) + blocks.inbox_bytes <= MOST_SHARED_BYTES for blocks in (narrow, wide))
+    blocks = cut_for(format, rows, 256, 16384, 132)
+    assert blocks.split > 1 and blocks.shared_bytes(format) + blocks.inbox_bytes <= MOST_SHARED_BYTES
+
+
+def test_a_large_matrix_changes_kernel_as_the_rows_grow():
+    format = format_of(scheme_key(get_scheme("rfa")))
+    cuts = [cut_for(format, rows, 16384, 8192, 132) for rows in (1, 16, 128, 2048, 8192)]
+    assert list(map(type, cuts)) == [Blocks, Blocks, tiles.Tiles, tiles.Tiles, type(None)] and cuts[0].split == 1
+
+
+@on_hopper
+@every_shape_of_tile
+@pytest.mark.parametrize("columns", [2304, 1184, 96])
+def test_each_shape_of_tile_is_right_and_repeatable(tile, columns):
+    packed, (weight,) = bank(get_scheme("rfa"), 1, 288, columns)
+    x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((tile.rows + 3, columns), (288,)))
+    outs = x.new_full((50, len(x) + 1, 288), torch.nan)
+    results = [launchers.tiled_product(x, packed, out[:-1], tile, bias) for out in outs]
+    assert relative_error(results[0], exact(x, weight, bias)) < TOLERANCE[x.dtype]
+    assert all(torch.equal(result, results[0]) for result in results) and outs[:, -1].isnan().all()
 
 
 @on_hopper
@@ -63,7 +96,7 @@ def test_the_chosen_blocks_fit_and_share_out_a_long_narrow_matrix(name, rows):
 def test_each_shape_of_block_is_right_and_repeatable(blocks, columns):
     packed, (weight,) = bank(get_scheme("rfa"), 1, 288, columns)
     x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((blocks.rows + 3, columns), (288,)))
-    for split in (1, 2, 8) if blocks.rows < 128 else (1,):
+    for split in (1, 2, 8):
         outs = [x.new_full((len(x), 288), torch.nan) for _ in range(50)]
         results = [launchers.product(x, packed, out, blocks._replace(split=split), bias=bias) for out in outs]
         assert relative_error(results[0], exact(x, weight, bias)) < TOLERANCE[x.dtype]
@@ -74,13 +107,13 @@ def test_each_shape_of_block_is_right_and_repeatable(blocks, columns):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("dtype", "columns"), [(torch.bfloat16, 160), (torch.float16, 1024)], ids=str)
 def test_linear_layers_go_through_it(name, dtype, columns, launches):
-    packed, (weight,) = bank(get_scheme(name), 1, 96, columns)
-    for rows in (1, 2, 3, 7, 40, 200):
+    packed, (weight,) = bank(get_scheme(name), 1, 2048, columns)
+    for rows in (1, 2, 3, 7, 40, 200, 500):
         x = torch.randn(rows, columns, device=DEVICE).to(dtype)
         assert (
             relative_error(ops.linear(x, packed, None, ops.new_arrivals(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
         )
-    assert len(launches) == 6
+    assert len(launches) == 7 and {kernel.name for kernel in launches} == {"product", "tiled"}
 
 
 @on_hopper

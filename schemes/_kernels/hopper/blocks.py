@@ -1,6 +1,6 @@
-"""How the CUDA kernel cuts up a product."""
+"""How the CUDA kernel for few rows cuts up a product."""
 
-from functools import cache
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..packed import PANEL_ROWS, Format
@@ -63,7 +63,6 @@ COSTS = {
     Blocks(32, 4, 3, 1): (2.37, 0.43),
     Blocks(64, 4, 1, 2): (1.63, 0.71),
     Blocks(64, 4, 2, 1): (2.36, 0.66),
-    Blocks(128, 8, 1, 1): (2.50, 0.91),
 }
 
 
@@ -82,14 +81,11 @@ def _microseconds(
     return waves * costs[0] + working * costs[1] + gathering
 
 
-@cache
-def blocks_for(format: Format, rows: int, outputs: int, inputs: int, units: int) -> Blocks:
-    """The cheapest by that estimate. `rows` is a power of two."""
+def estimates(format: Format, rows: int, outputs: int, inputs: int, units: int) -> Iterator[tuple[float, Blocks]]:
+    """`rows` is a power of two."""
     heights = (1,) if rows <= MOST_TRANSFORMED_ROWS else (rows,) if rows <= 16 else range(max(16, rows // 4), rows + 1)
-    times = {}
     for blocks, costs in COSTS.items():
         for split in _USABLE if blocks.rows in heights else ():
             own = blocks._replace(rows=rows if blocks.rows == 1 else blocks.rows, split=split)
             if own.shared_bytes(format) + own.inbox_bytes <= MOST_SHARED_BYTES:
-                times[own] = _microseconds(own, costs, rows, outputs, inputs, units)
-    return min(times, key=times.__getitem__)
+                yield _microseconds(own, costs, rows, outputs, inputs, units), own

@@ -1,5 +1,6 @@
 // The instructions that need assembly. No CUDA header is included, since a server need not have any.
 
+#pragma once
 #define INLINE __device__ __forceinline__
 typedef unsigned u32;
 typedef unsigned char u8;
@@ -13,6 +14,9 @@ typedef unsigned char u8;
 extern __shared__ __align__(1024) u8 shared[];
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 
 // --- Two 16-bit floats in a word.
 

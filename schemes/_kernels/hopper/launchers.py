@@ -1,4 +1,4 @@
-"""Launches the CUDA kernel, and says which products it takes."""
+"""Launches the CUDA kernels, and says which products they take."""
 
 import ctypes
 import math
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..activation import Activation
-from ..configs import row_class
 from ..launch import has_warp_groups, processors, vendor
 from ..packed import PANEL_ROWS, Format, Packed, format_of, in_panels
 from . import runtime
-from .blocks import DOWN, GATE_UP, MOST_IN_CLUSTER, STAGES, Blocks, blocks_for, scale_bytes
+from .blocks import DOWN, GATE_UP, MOST_IN_CLUSTER, STAGES, STEP, Blocks, scale_bytes
+from .choice import cut_for
+from .tiles import STAGES as TILED_STAGES
+from .tiles import Tiles
 
-MOST_ROWS = 256  # Above that, decoding the whole matrix first is faster.
 _POINTERS = ("x", "codes", "scales", "factors", "bias", "balance", "out", "chosen", "slots", "routing")
 
 
@@ -45,8 +46,12 @@ def _takes(x: Tensor, packed: Packed) -> bool:
     )
 
 
+def _cut(x: Tensor, packed: Packed) -> Blocks | Tiles | None:
+    return cut_for(format_of(packed.scheme), len(x), packed.factors.shape[1], packed.columns, processors(x.device))
+
+
 def takes_linear(x: Tensor, packed: Packed, bias: Tensor | None = None) -> bool:
-    return len(x) <= MOST_ROWS and _takes(x, packed) and (bias is None or bias.dtype == x.dtype)
+    return _takes(x, packed) and (bias is None or bias.dtype == x.dtype) and _cut(x, packed) is not None
 
 
 def takes_experts(x: Tensor, gate_up: Packed, down: Packed, top: int, experts: int) -> bool:
@@ -55,28 +60,56 @@ def takes_experts(x: Tensor, gate_up: Packed, down: Packed, top: int, experts: i
     return few and top <= MOST_IN_CLUSTER and _takes(x, gate_up) and _takes(x, down)
 
 
-@cache
-def _kernel(
-    format: Format, inputs: int, dtype: torch.dtype, blocks: Blocks, role: str, rotated: bool, activation: Activation
-) -> runtime.Kernel:
-    sums, operands = blocks.rows // 2, [f"%{number}" for number in range(blocks.rows // 2 + 5)]
+def _defined(name: str, format: Format, inputs: int, dtype: torch.dtype, rows: int, **own: object) -> runtime.Kernel:
+    sums, operands = rows // 2, [f"%{number}" for number in range(rows // 2 + 5)]
     constants: dict[str, object] = {
         "BFLOAT16": int(dtype == torch.bfloat16),
         "SCALES": f"scales_{format.scales}",
         "GROUP": format.group,
         "PANELS": int(in_panels(format.bits, PANEL_ROWS, inputs)),
         "SCALE_ALIGNMENT": math.gcd(scale_bytes(format), scale_bytes(format, inputs)),
-        "ROLE": role,
-        "ROTATED": int(rotated),
-        **dict(zip(("ACTIVATION", "LIMIT", "ALPHA", "BETA"), activation, strict=True)),
-        **{name.upper(): int(getattr(blocks, name)) for name in (*Blocks._fields[:4], "rounds", "grouped")},
-        "STAGES": STAGES,
-        "SHARED_BYTES": blocks.shared_bytes(format),
-        "SHAPE": f'"m64n{blocks.rows}k16"',
+        "ROWS": rows,
+        "SHAPE": f'"m64n{rows}k16"',
         "OPERANDS": '"{{{}}}, {{{}}}, {}"'.format(",".join(operands[:sums]), ",".join(operands[sums:-1]), operands[-1]),
         "SUMS": ",".join(f'"+f"(sums[{number}])' for number in range(sums)),
+        **{key.upper(): int(value) if isinstance(value, bool) else value for key, value in own.items()},
     }
-    return runtime.Kernel("product", "".join(f"#define {name} {value}\n" for name, value in constants.items()))
+    return runtime.Kernel(name, "".join(f"#define {key} {value}\n" for key, value in constants.items()))
+
+
+@cache
+def _kernel(
+    format: Format, inputs: int, dtype: torch.dtype, blocks: Blocks, role: str, rotated: bool, activation: Activation
+) -> runtime.Kernel:
+    constants = dict(zip(("activation", "limit", "alpha", "beta"), activation, strict=True))
+    constants |= {name: getattr(blocks, name) for name in ("across", "deep", "resident", "rounds", "grouped")}
+    constants |= {"role": role, "rotated": rotated, "stages": STAGES, "shared_bytes": blocks.shared_bytes(format)}
+    return _defined("product", format, inputs, dtype, blocks.rows, lane_rows=4, **constants)
+
+
+@cache
+def _tiled_kernel(format: Format, inputs: int, dtype: torch.dtype, tiles: Tiles) -> runtime.Kernel:
+    constants = {"slots": tiles.slots(format), "stages": TILED_STAGES, "shared_bytes": tiles.shared_bytes(format)}
+    return _defined("tiled", format, inputs, dtype, lane_rows=2, grouped=True, **tiles._asdict(), **constants)
+
+
+def _arguments(x: Tensor, packed: Packed, out: Tensor, top: int = 0, **others: Tensor | None) -> Arguments:
+    tensors = {"x": x, "out": out, **packed._asdict(), **others}
+    pointers = (None if tensors.get(name) is None else tensors[name].data_ptr() for name in _POINTERS)
+    return Arguments(*pointers, *out.shape, packed.columns, top, format_of(packed.scheme).table[4:])
+
+
+def tiled_product(x: Tensor, packed: Packed, out: Tensor, tiles: Tiles, bias: Tensor | None = None) -> Tensor:
+    format = format_of(packed.scheme)
+    runtime.launch(
+        _tiled_kernel(format, packed.columns, x.dtype, tiles),
+        [_arguments(x, packed, out, bias=bias), runtime.tensor_map(x, tiles.rows // tiles.sharing, STEP // 2)],
+        x.device,
+        tiles.grid(*out.shape),
+        tiles.warps,
+        tiles.shared_bytes(format),
+    )
+    return out
 
 
 def product(
@@ -90,11 +123,10 @@ def product(
     **others: Tensor | None,
 ) -> Tensor:
     """If the matrix has a balance, the kernel transforms the inputs itself."""
-    format, tensors = format_of(packed.scheme), {"x": x, "out": out, **packed._asdict(), **others}
-    pointers = (None if tensors.get(name) is None else tensors[name].data_ptr() for name in _POINTERS)
+    format = format_of(packed.scheme)
     runtime.launch(
         _kernel(format, packed.columns, x.dtype, blocks, role, packed.rotated, activation or Activation("none")),
-        Arguments(*pointers, *out.shape, packed.columns, top, format.table[4:]),
+        [_arguments(x, packed, out, top, **others)],
         x.device,
         blocks.grid(*out.shape),
         blocks.across * blocks.deep,
@@ -104,9 +136,12 @@ def product(
 
 
 def linear(x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-    outputs = packed.factors.shape[1]
-    blocks = blocks_for(format_of(packed.scheme), row_class(len(x)), outputs, packed.columns, processors(x.device))
-    return product(x, packed, x.new_empty(len(x), outputs), blocks, bias=None if bias is None else bias.contiguous())
+    cut, out = _cut(x, packed), x.new_empty(len(x), packed.factors.shape[1])
+    bias = None if bias is None else bias.contiguous()
+    assert cut is not None
+    return (
+        tiled_product(x, packed, out, cut, bias) if isinstance(cut, Tiles) else product(x, packed, out, cut, bias=bias)
+    )
 
 
 def routed_experts(

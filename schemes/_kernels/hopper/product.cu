@@ -21,9 +21,6 @@ struct Memory {
 };
 static_assert(sizeof(Memory) == SHARED_BYTES, "blocks.py counts otherwise");
 
-INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
-
 // Adds the parts up in a fixed order: the block's own, then the cluster's. Each block finishes some of the rows.
 INLINE void finish(const Arguments& a, Memory& memory, const Sums& sums, float factor) {
     const u32 thread = threadIdx.x, warp = thread / 32, lane = thread % 32, rank = blockIdx.y, ranks = gridDim.y;

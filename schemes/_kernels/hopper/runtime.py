@@ -1,6 +1,7 @@
 """Compiles and launches CUDA source, with the compiler and the bindings that torch's CUDA builds install."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,9 +67,42 @@ def _loaded(kernel: Kernel, context: int) -> Any:
     return function
 
 
+def _context(device: torch.device) -> int:
+    from cuda.bindings import driver
+
+    if not (context := int(_checked(driver.cuCtxGetCurrent()))):  # A thread that has not used the card yet.
+        _checked(driver.cuCtxSetCurrent(primary := _checked(driver.cuDevicePrimaryCtxRetain(device.index))))
+        context = int(primary)
+    return context
+
+
+def tensor_map(x: torch.Tensor, rows: int, columns: int) -> ctypes.Array[ctypes.c_char]:
+    """Tells the copy engine how to fetch such tiles of a 16-bit matrix. What lies outside it reads as zero."""
+    from cuda.bindings import driver
+
+    _context(x.device)
+    long, short = driver.cuuint64_t, driver.cuuint32_t
+    encoded = _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            2,
+            x.data_ptr(),
+            [long(x.shape[1]), long(len(x))],
+            [long(2 * x.shape[1])],
+            [short(columns), short(rows)],
+            [short(1), short(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.create_string_buffer(ctypes.string_at(encoded.getPtr(), 128), 128)
+
+
 def launch(
     kernel: Kernel,
-    arguments: ctypes.Structure,
+    arguments: Sequence[Any],
     device: torch.device,
     grid: tuple[int, int, int],
     warps: int,
@@ -77,9 +111,7 @@ def launch(
     """On the current device. The kernel may start before the one before it ends; a cluster spans the second axis."""
     from cuda.bindings import driver
 
-    if not (context := int(_checked(driver.cuCtxGetCurrent()))):  # A thread that has not used the card yet.
-        _checked(driver.cuCtxSetCurrent(primary := _checked(driver.cuDevicePrimaryCtxRetain(device.index))))
-        context = int(primary)
+    context = _context(device)
     overlap, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
@@ -90,5 +122,5 @@ def launch(
     config.blockDimX, config.blockDimY, config.blockDimZ = 32 * warps, 1, 1
     config.sharedMemBytes, config.hStream = shared_bytes, torch.cuda.current_stream(device).cuda_stream
     config.attrs, config.numAttrs = [overlap, cluster], 1 + (grid[1] > 1)
-    pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
+    pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     _checked(driver.cuLaunchKernelEx(config, _loaded(kernel, context), ctypes.addressof(pointers), 0))

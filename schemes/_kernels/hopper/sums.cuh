@@ -6,6 +6,36 @@
 constexpr int ROW_TILES = (ROWS + 7) / 8;
 typedef float Sums[2][4 * ROW_TILES];
 
+// Eight columns of a lane's four rows, by four columns and row.
+struct Decoded {
+    uint2 fours[2][4];
+};
+
+// One lane's share of the next step: 32 columns of four rows.
+struct Held {
+    uint4 codes[4];
+    u32 scales[4];
+
+    INLINE Held(WeightQueue& weights) {
+        const Step& loaded = weights.arrived();
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            codes[j] = loaded.codes[j][threadIdx.x % 32 / 4][threadIdx.x % 4], scales[j] = own_scales(loaded, j);
+        weights.release();
+    }
+
+    INLINE Decoded decode(const Table& table, int w) const {
+        Decoded decoded;
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+            const u32 own = word(codes[j], w), flipped = own ^ 0x88888888, terms = scale_terms(scales[j], w / 2);
+            decoded.fours[0][j] = table.four(own, flipped, terms);
+            decoded.fours[1][j] = table.four(own >> 16, flipped >> 16, terms);
+        }
+        return decoded;
+    }
+};
+
 // Each warp by itself. This instruction holds up the decoding, which matters little for a few rows.
 INLINE void sum_by_warp(Sums& sums, const Table& table, WeightQueue& weights, InputQueue& inputs, Chunk* chunks,
                         int steps) {
@@ -16,10 +46,10 @@ INLINE void sum_by_warp(Sums& sums, const Table& table, WeightQueue& weights, In
         const uint4* line = chunks[buffer] + row * PIECES_IN_STEP;
 #pragma unroll 1
         for (int left = min(steps, ROUNDS); left; left--, line += ROWS * PIECES_IN_STEP) {
-            const Held held = weights.next();
+            const Held held(weights);
 #pragma unroll
             for (int w = 0; w < 4; w++) {
-                const Decoded d = table.decode(held, w);
+                const Decoded d = held.decode(table, w);
 #pragma unroll
                 for (int tile = 0; tile < ROW_TILES; tile++) {
                     const uint4 x = (line + swizzled(4 * quarter + w, row))[8 * tile * PIECES_IN_STEP];
@@ -42,8 +72,8 @@ INLINE void pin(Sums& sums) {
 INLINE void sum_by_group(Sums& sums, const Table& table, WeightQueue& weights, InputQueue& inputs, Chunk* chunks,
                          int steps) {
     if (steps <= 0) return;
-    Held held = weights.next();
-    Decoded d = table.decode(held, 0);
+    Held held(weights);
+    Decoded d = held.decode(table, 0);
     inputs.advance(chunks[0]);
     pin(sums);
     int buffer = 0;
@@ -64,9 +94,9 @@ INLINE void sum_by_group(Sums& sums, const Table& table, WeightQueue& weights, I
             }
             close_products();
             if (w == 1) inputs.advance(chunks[buffer]);
-            if (w == 3) held = weights.next();
+            if (w == 3) held = Held(weights);
             await_products<1>();
-            d = table.decode(held, (w + 1) % 4);
+            d = held.decode(table, (w + 1) % 4);
         }
 #pragma unroll
         for (int j = 0; j < 4; j++) pin(d.fours[0][j]), pin(d.fours[1][j]);

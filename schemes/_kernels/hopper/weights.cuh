@@ -1,4 +1,4 @@
-// Brings a warp's 32 rows of weights into shared memory, 128 columns a step, and decodes them as ../lookup.py does.
+// Brings a warp's 8 x LANE_ROWS rows of weights into shared memory, 128 columns a step, and decodes them as ../lookup.py does.
 
 #include "instructions.cuh"
 
@@ -19,17 +19,17 @@ struct Arguments {
 enum Scales { scales_int8, scales_float16, scales_e8m0, scales_e4m3 };
 constexpr int STEP = 128, SCALE_SIZE = SCALES == scales_float16 ? 2 : 1, SCALE_BYTES = STEP / GROUP * SCALE_SIZE;
 
-// Lanes 4g to 4g + 3 work on rows 4g to 4g + 3. Row 4g + j lies at [j][g].
+// Lanes 4g to 4g + 3 work on the same LANE_ROWS neighbouring rows, of which the j-th lies at [j][g].
 struct Step {
-    uint4 codes[4][8][4];
-    u8 scales[4][8][SCALE_BYTES];
+    uint4 codes[LANE_ROWS][8][4];
+    u8 scales[LANE_ROWS][8][SCALE_BYTES];
 };
 
-// One lane's share of a step: 32 columns of four rows.
-struct Held {
-    uint4 codes[4];
-    u32 scales[4];
-};
+// Of the lane's quarter of a step.
+INLINE u32 own_scales(const Step& step, int j) {
+    const u8* own = step.scales[j][threadIdx.x % 32 / 4] + threadIdx.x % 4 * SCALE_BYTES / 4;
+    return SCALE_BYTES == 16 ? *(const u32*)own : SCALE_BYTES == 8 ? *(const unsigned short*)own : *own;
+}
 
 // A warp's steps, every DEEP-th from `step` to `end`. STAGES of them are always on their way.
 class WeightQueue {
@@ -46,12 +46,13 @@ class WeightQueue {
         const u32 lane = threadIdx.x % 32, left = PANELS ? STEP : inputs - step * STEP;
         if (step < end) {
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
+            for (int j = 0; j < LANE_ROWS; j++) {
                 start_copy<16>(&to.codes[j][lane / 4][lane % 4], codes + j * pitch(STEP / 2), lane % 4 * 32 < left);
             }
 #pragma unroll
             for (int at = 0; at < SCALE_BYTES; at += SCALE_ALIGNMENT < 4 ? 1 : SCALE_ALIGNMENT) {
-                u8* place = to.scales[lane % 4][lane / 4] + at;
+                if (lane >= 8 * LANE_ROWS) break;
+                u8* place = to.scales[lane % LANE_ROWS][lane / LANE_ROWS] + at;
                 const bool inside = at * STEP / SCALE_BYTES < left;
                 if constexpr (SCALE_ALIGNMENT < 4) *place = inside ? scales[at] : 0;
                 else start_copy<SCALE_ALIGNMENT>(place, scales + at, inside);
@@ -65,32 +66,26 @@ class WeightQueue {
   public:
     INLINE WeightQueue(const Arguments& a, Step* stages, long long first_row, int first, int end)
         : stages(stages), inputs(a.inputs), end(end), step(first) {
-        const u32 lane = threadIdx.x % 32;
-        codes = a.codes + first_row * (inputs / 2) + lane / 4 * 4 * pitch(STEP / 2) + lane % 4 * 16;
-        scales = a.scales + first_row * (inputs / GROUP * SCALE_SIZE) + lane * pitch(SCALE_BYTES);
+        const u32 lane = threadIdx.x % 32, within = LANE_ROWS == 4 ? 0 : first_row % 32;
+        const long long panel = first_row - within;
+        codes = a.codes + panel * (inputs / 2) + (within + lane / 4 * LANE_ROWS) * pitch(STEP / 2) + lane % 4 * 16;
+        scales = a.scales + panel * (inputs / GROUP * SCALE_SIZE) + (within + lane) * pitch(SCALE_BYTES);
         codes += steps_before(step) * (STEP / 2), scales += steps_before(step) * SCALE_BYTES;
 #pragma unroll
         for (int i = 0; i < STAGES; i++) start_loading(stages[i]);
     }
 
-    INLINE Held next() {
-        const u32 lane = threadIdx.x % 32;
-        Step& loaded = stages[stage];
-        stage = stage + 1 < STAGES ? stage + 1 : 0;
+    INLINE const Step& arrived() const {
         await_copies<STAGES - 1>();
         __syncwarp();
-        Held held;
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            const u8* own = loaded.scales[j][lane / 4] + lane % 4 * SCALE_BYTES / 4;
-            held.codes[j] = loaded.codes[j][lane / 4][lane % 4];
-            held.scales[j] = SCALE_BYTES == 16  ? *(const u32*)own
-                             : SCALE_BYTES == 8 ? *(const unsigned short*)own
-                                                : *own;
-        }
+        return stages[stage];
+    }
+
+    INLINE void release() {
+        Step& loaded = stages[stage];
+        stage = stage + 1 < STAGES ? stage + 1 : 0;
         __syncwarp();
         start_loading(loaded);
-        return held;
     }
 };
 
@@ -110,11 +105,6 @@ INLINE u32 scale_terms(u32 stored, int half) {
 
 INLINE u32 word(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
 
-// Eight columns of a lane's four rows, by four columns and row.
-struct Decoded {
-    uint2 fours[2][4];
-};
-
 struct Table {
     u32 distances[4], middle;
     int side, opposite;
@@ -133,17 +123,5 @@ struct Table {
         const u32 entries = high * opposite + (low * side + middle), top = BFLOAT16 ? 0 : 0x64;
         const auto scaled = [&](u32 pair) { return times_plus(BFLOAT16 ? pair : times_plus(pair, 0xE4803C00), terms); };
         return {scaled(permute(entries, top, 0x4140)), scaled(permute(entries, top, 0x4342))};
-    }
-
-    INLINE Decoded decode(const Held& held, int w) const {
-        Decoded decoded;
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-            const u32 own = word(held.codes[j], w), flipped = own ^ 0x88888888,
-                      terms = scale_terms(held.scales[j], w / 2);
-            decoded.fours[0][j] = four(own, flipped, terms),
-            decoded.fours[1][j] = four(own >> 16, flipped >> 16, terms);
-        }
-        return decoded;
     }
 };
