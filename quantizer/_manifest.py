@@ -46,6 +46,7 @@ def read_manifest(store: Store) -> Manifest | None:
         for stack in manifest.stacks.values():
             int(stack["experts"]), list(stack["parts"]), bool(stack["transposed"])
         list(map(int, manifest.files.values())), "".join(manifest.names), dict(manifest.run)
+        list(map(float, dict(manifest.run.get("worst", ())).values()))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise QuantizeError(f"{MANIFEST} is damaged ({error}); restore it or quantize again") from error
     return manifest

@@ -70,13 +70,12 @@ def _rates(pipes: dict[str, Connection]) -> Iterator[str]:
         pipe.recv()
     for batch in BATCHES:
         rates: dict[str, list[float]] = {name: [] for name in pipes}
-        for name, pipe in list(pipes.items()) * 3:
+        for name, pipe in list(pipes.items()) * 5:
             pipe.send(batch)
             rates[name].append(pipe.recv())
         medians = {name: statistics.median(own) for name, own in rates.items()}
-        yield f"batch {batch}: " + ", ".join(
-            f"{n} {r:.0f}/s ({r / medians['bfloat16']:.2f}x)" for n, r in medians.items()
-        )
+        cells = ", ".join(f"{name} {rate:.0f}/s ({rate / medians['bfloat16']:.2f}x)" for name, rate in medians.items())
+        yield f"batch {batch}: {cells}; rotation adds {medians['rfa'] / medians['rfa_rot'] - 1:.1%}"
 
 
 @click.group(help=__doc__)

@@ -103,7 +103,7 @@ class Job:
         units = cut_units(plan.conversion.tasks, guides.all())
         execute = self.calibration.executor(plan.inventory, staging, with_workforce(workforce, staging))
         outcomes = fill_shards(self.checkpoint, plan.shards, units, staging, execute, self.options.progress)
-        report = self.report(measure_errors(plan, units, outcomes, self.command))
+        report = self.report(measure_errors(plan, units, outcomes, self.calibration.runs_the_model))
         run = self._record(report)
         source_card = files.pop(CARD, None)
         if isinstance(source_card, Path):

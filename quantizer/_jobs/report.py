@@ -49,20 +49,20 @@ class Errors:
         return tuple(sorted(each, key=lambda pair: -pair[1])[:WORST])
 
 
-def error_limit(bits: int, command: str) -> float:
+def error_limit(bits: int) -> float:
     """Several times what any scheme of this width gives, so beyond it something is wrong."""
-    limit = {2: 0.6, 3: 0.25}.get(bits, 0.1)
+    return {2: 0.6, 3: 0.25}.get(bits, 0.1)
+
+
+def measure_errors(plan: Plan, units: list[Unit], outcomes: list[Outcome], with_feedback: bool) -> Errors:
     # Error feedback moves weights far on purpose, where few inputs carry most of the power.
-    return min(4 * limit, 0.9) if {"--calibrate", "--calibrate-text"} & set(command.split()) else limit
-
-
-def measure_errors(plan: Plan, units: list[Unit], outcomes: list[Outcome], command: str) -> Errors:
+    allowance = 4 if with_feedback else 1
     errors, limits, spoilt = Errors(), {}, set()
     for unit, outcome in zip(units, outcomes, strict=True):
         task = unit.task
         if isinstance(task, Convert) and task.action == "encode" and task.scheme:
             errors.add(task.matrix.name, outcome.squared_error, outcome.squared_weights)
-            limits[task.matrix.name] = error_limit(task.scheme.values.bits, command)
+            limits[task.matrix.name] = min(allowance * error_limit(task.scheme.values.bits), 0.9)
         elif outcome.non_finite:
             spoilt.add(next(iter(task.slots.values())).name)
     if spoilt:

@@ -53,6 +53,8 @@ class Stored(NamedTuple):
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     def rows(self, start: int, stop: int) -> "Stored":
+        if start == 0 and stop == self.shape[0]:
+            return self
         stride = self.nbytes // self.shape[0]
         return Stored(self.name, self.dtype, (stop - start, *self.shape[1:]), self.file, self.offset + start * stride)
 

@@ -1,7 +1,7 @@
 """Decodes an output and measures it against its source."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -18,6 +18,7 @@ from .._writer.checksums import file_checksum
 
 _RUN_WEIGHTS = 2 << 20
 _BF16_ROUNDING = 2.0**-16
+_SLACK = 1.05  # on an error that was recorded
 
 
 def compare(
@@ -34,7 +35,7 @@ def compare(
     if problems:
         return problems, errors
     readers = Reader(output.paths(), device), Reader(source.paths(), device)
-    command = str(manifest.run.get("command", "")) if manifest else ""
+    explained = _moved_by_feedback(manifest)
     changed: list[str] = []
     far: list[str] = []
     for name, restored in ours.items():
@@ -44,19 +45,29 @@ def compare(
             continue
         for after, before in _pairs(restored, theirs[name]):
             error, weights = _sums(after, before, readers)
-            limit = _BF16_ROUNDING if after.tensor.is_plain else error_limit(after.encoding.bits, command)
+            own = after.name.removesuffix(".weight")
+            lossy = max(error_limit(after.encoding.bits), _SLACK * explained(own))
+            limit = _BF16_ROUNDING if after.tensor.is_plain else lossy
             if not error <= limit * weights:
                 (changed if after.tensor.is_plain else far).append(after.name)
             if error and math.isfinite(error) and not after.tensor.is_plain:
-                errors.add(after.name.removesuffix(".weight"), error, weights)
+                errors.add(own, error, weights)
     if changed:
         problems.append(f"{some(changed)} should equal the source, and does not")
     if far:
         problems.append(f"{some(far)} is further from the source than its scheme explains")
     measured, recorded = errors.relative(errors.errors), manifest and manifest.run.get("relative_mse")
-    if measured and recorded and measured > 1.05 * recorded and not problems:
+    if measured and recorded and measured > _SLACK * recorded and not problems:
         problems.append(f"the relative MSE is {measured}, but was {recorded} when written; is this the right source?")
     return problems, errors
+
+
+def _moved_by_feedback(manifest: Manifest | None) -> Callable[[str], float]:
+    """A bound on the error that a calibrated run recorded for a matrix: it names the worst, and the rest lie below."""
+    run = manifest.run if manifest else {}
+    calibrated = {"--calibrate", "--calibrate-text"} & set(str(run.get("command")).split())
+    worst: dict[str, float] = dict(run.get("worst", ())) if calibrated else {}
+    return lambda name: worst.get(name, min(worst.values(), default=0.0))
 
 
 def _same_values(mine: Logical, original: Logical, readers: tuple[Reader, Reader]) -> bool:

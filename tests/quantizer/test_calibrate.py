@@ -19,7 +19,7 @@ from quantizer._source.checkpoint import open_checkpoint
 from schemes import get_scheme
 from schemes._search.encode import Guidance, encode
 from schemes._search.feedback import plan_feedback
-from tests.support.checkpoints import cli, config_of, contents, load, refused, succeeds, write
+from tests.support.checkpoints import cli, config_of, contents, edit_json, load, refused, succeeds, write
 from tests.support.models import in_transformers, saved, with_tokenizer
 
 SAMPLE = Path(quantizer.__path__[0]) / "_calibrate" / "sample"
@@ -86,6 +86,8 @@ def test_weights_that_feedback_moves_far_are_not_taken_for_damage(tmp_path, text
     report = quantize(source, "mxfp4", out, options=Options(calibrate_text=text, set={"attention": "same"}))
     assert report.worst[0][1] > 0.1 and not any("badly" in note for note in report.notes)
     assert verify(out, source).problems == ()
+    edit_json(out / "nibblewise.json", lambda manifest: manifest["run"]["worst"][0].__setitem__(1, 0.05))
+    assert f"{report.worst[0][0]}.weight is further from the source" in " ".join(verify(out, source).problems)
 
 
 def test_a_super_expert_is_kept_or_its_cost_is_told(mixtral, text, tmp_path, out):

@@ -69,3 +69,14 @@ def test_calibration_and_perplexity(tmp_path):
     assert contents(outputs[0]) == contents(outputs[1])
     there, here = (perplexity(outputs[0], source, text=text, context=128, device=device) for device in ("cuda", "cpu"))
     assert there.perplexity == pytest.approx(here.perplexity, rel=1e-3) and there.kl == pytest.approx(here.kl, rel=0.02)
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_feedback_on_experts_agrees_with_the_cpus(tmp_path, scheme):
+    source = with_tokenizer(tiny(tmp_path / "source", "Qwen3MoeForCausalLM"))
+    there, here = (
+        quantize(source, scheme, tmp_path / device, options=Options(calibrate=True, device=device))
+        for device in ("cuda", "cpu")
+    )
+    assert there.relative_mse == pytest.approx(here.relative_mse, rel=0.03)
+    assert verify(there.output, source).problems == ()
