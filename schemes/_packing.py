@@ -17,6 +17,8 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     if count == 1:
         return codes
     spread = codes.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[count])
+    if bits == 4:  # The common case needs no masks.
+        return (spread >> 4).bitwise_or_(spread).to(torch.uint8)
     word = spread & 0xFF
     for i in range(1, count):
         word |= (spread >> (i * (8 - bits))) & ((2**bits - 1) << (i * bits))

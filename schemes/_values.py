@@ -94,12 +94,16 @@ class Float8:
     _range: ClassVar[tuple[float, float]] = (-448.0, 448.0)
 
     def _decode(self, stored: Tensor) -> Tensor:
-        if stored.is_cuda:
+        if stored.is_cuda or not stored.numel() or holds_nan(stored):
             return stored.float()
         # Torch converts float8 one element at a time on a CPU; moving the bits into a float16 vectorises.
         bits = stored.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
-        is_nan = (bits & 0x3F80).add_(0x80).bitwise_and_(0x4000)
-        return bits.bitwise_or_(is_nan).view(torch.float16).float().mul_(256)
+        return bits.view(torch.float16).float().mul_(256)
+
+
+def holds_nan(stored: Tensor) -> bool:
+    """For float8_e4m3fn, which torch cannot search by itself."""
+    return bool(stored.view(torch.int8).max() == 127 or stored.view(torch.uint8).max() == 255)
 
 
 Values = Table | Integers | Float8

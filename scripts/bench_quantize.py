@@ -98,19 +98,21 @@ def cpu(folder: Path, llama_cpp: Path) -> None:
 @ram_disk
 @click.option("--threads", "most", default=cpu_count(), show_default=True)
 def scaling(folder: Path, most: int) -> None:
-    """mxfp4_16 on one CPU thread and on many."""
+    """mxfp4_16 on one CPU thread, on half as many as asked for, and on all."""
+    single = 0.0
     with scratch(folder) as work:
         warm_up(work, "mxfp4_16", Options(device="cpu"))
-        rates = []
-        for threads in (1, most):
-            source = write_minimax(work / f"source{threads}", -(-threads * 3 // 8), min(256, 32 * threads), 1024)
+        for threads in sorted({1, max(1, most // 2), most}):
+            source = write_minimax(work / "source", -(-threads * 3 // 8), min(256, 32 * threads), 1024)
+            before = sum(os.times()[:4])
             seconds, weights, _ = timed(source, "mxfp4_16", work, Options(device="cpu", threads=threads))
-            rates.append(weights / seconds / 1e6)
-    limit = searches(most) / searches(1) / most
-    click.echo(
-        f"1 thread {rates[0]:.0f} M/s, {threads} threads {rates[1]:.0f} M/s: "
-        f"{rates[1] / rates[0] / threads:.0%} scaling; the machine's own is {limit:.0%}"
-    )
+            busy, rate = (sum(os.times()[:4]) - before) / seconds, weights / seconds / 1e6
+            single, limit = single or rate, searches(threads) / searches(1) / threads
+            click.echo(
+                f"{threads} threads: {rate:.0f} M/s in {seconds:.0f} s, {rate / single / threads:.0%} scaling, with "
+                f"{busy:.1f} busy; the search's inner loop alone scales at {limit:.0%}"
+            )
+            shutil.rmtree(source)
 
 
 def _streamed(source: Path, scheme: str, work: Path) -> str:
@@ -147,11 +149,16 @@ def gpu(folder: Path, layers: int) -> None:
     with scratch(folder) as work:
         small = write_minimax(work / "small", 1, round(25.6 * layers), 20000, 2 * 10**8)
         large = write_minimax(work / "large", layers)
+        shards = Job(large, "mxfp4_16", None, STREAMING).plan.shards
+
+        def limit() -> None:
+            seconds = moving_seconds(large, work, sum(shard.size for shard in shards), len(shards))
+            click.echo(f"only reading and writing as many bytes, in {len(shards)} shards: {seconds:.2f} s")
+
+        limit()
         for source, scheme in ((small, "mxfp4_16"), (large, "mxfp4_16"), (large, "rfa_rot")):
             click.echo(f"{scheme}, {source.name}: {_in_new_process(_streamed, source, scheme, work)}")
-        plan = Job(large, "mxfp4_16", None, STREAMING).plan
-        seconds = moving_seconds(large, work, sum(shard.size for shard in plan.shards), len(plan.shards))
-        click.echo(f"only reading and writing as many bytes, in {len(plan.shards)} shards: {seconds:.2f} s")
+        limit()
         tiny = write_minimax(work / "tiny", 1, 8, 1024)
         errors = [
             timed(tiny, "mxfp4_16", work, options)[2].relative_mse for options in (STREAMING, Options(device="cpu"))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from schemes._values import holds_nan
+
 from .._errors import BadWeights
 from .._source.reader import Reader, row_runs
 from .._source.tensors import Matrix
@@ -10,7 +12,7 @@ from .._source.tensors import Matrix
 
 def has_non_finite(tensor: Tensor) -> bool:
     if tensor.dtype == torch.float8_e4m3fn:
-        return bool(tensor.view(torch.int8).max() == 127 or tensor.view(torch.uint8).max() == 255)
+        return holds_nan(tensor)
     if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not tensor.numel():
         return False
     return not bool(torch.stack(torch.aminmax(tensor)).isfinite().all())

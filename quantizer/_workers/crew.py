@@ -32,7 +32,7 @@ class Crew:
     def __init__(self, sources: Mapping[str, Path], folder: Path, share: Share) -> None:
         self.batch_weights = UNIT_WEIGHTS // 2 if share.device == "cpu" else 4 * UNIT_WEIGHTS
         self.capacity = 3 * share.threads
-        self.open_shards = 1 + share.threads // 2
+        self.open_shards = share.threads
         self._sources, self._folder, self._share = sources, folder, share
         self._cache, self._local = StatisticsCache(), threading.local()
         self._device = torch.device(share.device)

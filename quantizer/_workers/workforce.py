@@ -11,12 +11,14 @@ from .team import ProcessCrew, Team
 
 _WORTH_PROCESSES = 2 * 10**9  # weights; below that, starting them takes longer than the work
 _MOST_PROCESSES = 32
+_CROWDED_PIECE = 1 << 19  # Many cores share one cache.
 
 
 def _in_pairs(share: Share) -> list[Share]:
     """Many threads in one process spend their time handing Python's lock to each other."""
     count = min(-(-share.threads // 2), _MOST_PROCESSES)
-    return [share._replace(threads=len(range(first, share.threads, count))) for first in range(count)]
+    piece = min(share.piece, _CROWDED_PIECE)
+    return [Share(share.device, len(range(first, share.threads, count)), piece) for first in range(count)]
 
 
 class Workforce:

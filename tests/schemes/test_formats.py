@@ -107,8 +107,9 @@ def test_block_fp8_has_ragged_edges(shape, grid):
 
 def test_every_float8_byte_decodes_as_in_torch():
     stored = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
-    decoded, finite = Float8()._decode(stored), stored.float().isfinite()
-    assert torch.equal(decoded[finite], stored.float()[finite]) and not decoded[~finite].isfinite().any()
+    finite = stored.float().isfinite()
+    assert torch.equal(Float8()._decode(stored[finite]), stored.float()[finite])
+    assert all(Float8()._decode(stored[[1, nan]]).isnan().tolist() == [False, True] for nan in (127, 255))
 
 
 def test_the_rotation_is_sylvesters_hadamard_matrix():

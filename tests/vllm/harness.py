@@ -21,6 +21,7 @@ from quantizer import dequantize
 from tests.support.models import in_transformers
 
 ON_GPU = torch.cuda.is_available()
+PROMPT = 100 if ON_GPU else 48  # On a GPU, long enough for the kernel for many rows.
 INSIDE = Path(__file__).with_name("inside")
 PYTHON = Path(os.environ.get("NIBBLEWISE_VLLM_PYTHON") or Path(__file__).parents[2] / ".venv-vllm/bin/python")
 VERSION = next((path.name[5:9] for path in PYTHON.parents[1].glob("lib/*/site-packages/vllm-*.dist-info")), "")
@@ -71,7 +72,7 @@ class Vllm:
 
     def ask(self, task, model, variables=None, **engine):
         stem = self._folder / str(next(self._numbers))
-        ids = torch.randint(3, 200, (48,), generator=torch.Generator().manual_seed(0)).tolist()
+        ids = torch.randint(3, 200, (PROMPT,), generator=torch.Generator().manual_seed(0)).tolist()
         case = {
             "task": task,
             "ids": ids,

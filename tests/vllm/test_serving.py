@@ -9,7 +9,9 @@ import pytest
 
 from quantizer import Options, perplexity, quantize
 from schemes import all_schemes
+from schemes._kernels.hopper.launchers import is_available
 from tests.support.checkpoints import config_of, edit_json, refused, rewrite, succeeds
+from tests.support.kernels import DEVICE
 from tests.support.models import tiny, with_tokenizer
 
 from .harness import ON_GPU, Vllm, serving
@@ -135,8 +137,9 @@ def test_an_unknown_format_version_is_refused(vllm, minimax, out):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", TOLERANCE), ("bfloat16", 0.06)])
 def test_with_cuda_graphs(vllm, tmp_path, out, architecture, dtype, tolerance):
     """In bfloat16 a token may choose another expert, so the mean gap counts."""
+    routed = "M2" in architecture
     quantize(
-        tiny(tmp_path / "source", architecture, fp8="M2" in architecture),
+        tiny(tmp_path / "source", architecture, fp8=routed, intermediate_size=256 if routed else 4096),
         "rfa_m",
         out,
         options=Options(set={"*.layers.1.*": "mxfp4_16"}),
@@ -146,6 +149,9 @@ def test_with_cuda_graphs(vllm, tmp_path, out, architecture, dtype, tolerance):
     gaps = vllm.gaps(out, dtype=dtype, enforce_eager=False)
     assert (gaps.max() if dtype == "float32" else gaps.mean()) < tolerance
     assert bool(vllm.last["tuned"]) == (dtype == "bfloat16")
+    if dtype == "bfloat16" and is_available(DEVICE):
+        few_rows, many_rows = vllm.last["cuda_kernels"]
+        assert few_rows and (many_rows or routed)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 // The instructions that need assembly. No CUDA header is included, since a server need not have any.
 
-#pragma once
 #define INLINE __device__ __forceinline__
 typedef unsigned u32;
 typedef unsigned char u8;
@@ -103,7 +102,8 @@ INLINE void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "
 
 INLINE void send(float4* place, int rank, float4 v) {
     asm volatile(
-        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}" ::
+        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        "st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}" ::
             "r"(shared_address(place)),
         "r"(rank), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
         : "memory");

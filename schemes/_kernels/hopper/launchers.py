@@ -103,7 +103,7 @@ def tiled_product(x: Tensor, packed: Packed, out: Tensor, tiles: Tiles, bias: Te
     format = format_of(packed.scheme)
     runtime.launch(
         _tiled_kernel(format, packed.columns, x.dtype, tiles),
-        [_arguments(x, packed, out, bias=bias), runtime.tensor_map(x, tiles.rows // tiles.sharing, STEP // 2)],
+        [_arguments(x, packed, out, bias=bias), runtime.tensor_map(x, tiles.rows, STEP // 2)],
         x.device,
         tiles.grid(*out.shape),
         tiles.warps,

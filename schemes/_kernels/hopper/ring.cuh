@@ -14,27 +14,23 @@ struct Barriers {
 };
 
 INLINE void await_barrier(const Barrier& barrier, u32 parity) {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
-                     shared_address(&barrier)),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
+        :
+        : "r"(shared_address(&barrier)), "r"(parity)
+        : "memory");
 }
 
-// To the same place in each block of the cluster, whose `barrier` counts the bytes.
+// `barrier` counts the bytes as they arrive.
 INLINE void start_tile_copy(uint4* to, const TensorMap& map, int column, int row, Barrier& barrier) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#if SHARING > 1
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-#else
-                 " [%0], [%1, {%2, %3}], [%4];"
-#endif
-                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)),
-                 "h"((unsigned short)((1 << SHARING) - 1))
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];"
+                 :
+                 : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
                  : "memory");
 }
 
-// One for each team: the ACROSS groups that work on the same steps. The blocks of a cluster have the same rows, so
-// each fetches a share of a slot for all.
+// One for each team: the ACROSS groups that work on the same steps.
 class Ring {
     const TensorMap& map;
     Slot* const slots;
@@ -45,12 +41,12 @@ class Ring {
     static INLINE bool leads() { return threadIdx.x % (128 * ACROSS) == 0; }
 
     INLINE void fetch(int to) const {
-        const u32 share = SHARING > 1 ? blockIdx.y * ROWS / SHARING : 0, row = blockIdx.z * ROWS + share;
+        const u32 row = blockIdx.z * ROWS;
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barriers.full + to)),
                      "n"(sizeof(Slot))
                      : "memory");
-        start_tile_copy(slots[to][0][share], map, column, row, barriers.full[to]);
-        start_tile_copy(slots[to][1][share], map, column + STEP / 2, row, barriers.full[to]);
+        start_tile_copy(slots[to][0][0], map, column, row, barriers.full[to]);
+        start_tile_copy(slots[to][1][0], map, column + STEP / 2, row, barriers.full[to]);
     }
 
   public:
@@ -63,7 +59,7 @@ class Ring {
         for (int i = 0; i < SLOTS; i++) {
             asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], %2;" ::"r"(
                              shared_address(barriers.full + i)),
-                         "r"(shared_address(barriers.empty + i)), "n"(4 * ACROSS * SHARING)
+                         "r"(shared_address(barriers.empty + i)), "n"(4 * ACROSS)
                          : "memory");
         }
         asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
@@ -93,20 +89,10 @@ class Ring {
         __syncwarp();
     }
 
-    // Each warp tells each block.
     INLINE void release() {
-        const u32 lane = threadIdx.x % 32, empty = shared_address(barriers.empty + slot);
+        const u32 empty = shared_address(barriers.empty + slot);
         last_slot = slot, last_parity = parity;
         if (++slot == SLOTS) slot = 0, parity ^= 1;
-        if (lane >= SHARING) return;
-        if constexpr (SHARING == 1) {
-            asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty) : "memory");
-        } else {
-            asm volatile(
-                "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::
-                    "r"(empty),
-                "r"(lane)
-                : "memory");
-        }
+        if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty) : "memory");
     }
 };

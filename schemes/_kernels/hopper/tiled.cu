@@ -70,11 +70,6 @@ INLINE void pin(Sums& sums) {
     for (int i = 0; i < 4 * ROW_TILES; i++) pin(sums[i]);
 }
 
-INLINE void meet() {
-    if (SHARING > 1) announce_writes(), await_cluster();
-    else __syncthreads();
-}
-
 // Adds the teams' parts up in a fixed order. Each team finishes some of the rows.
 INLINE void finish(const Arguments& a, Memory& memory, const Sums& sums, int depth, int output, float2 factors) {
     const u32 member = threadIdx.x % TEAM;
@@ -109,7 +104,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void tiled(const __grid_cons
     Memory& memory = *(Memory*)shared;
     const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), depth = warp / (4 * ACROSS);
     const int all_steps = (a.inputs + STEP - 1) / STEP;
-    const int first_output = 16 * ((blockIdx.x * SHARING + blockIdx.y) * 4 * ACROSS + warp % (4 * ACROSS));
+    const int first_output = 16 * (blockIdx.x * 4 * ACROSS + warp % (4 * ACROSS));
     const int first_held = min(first_output, a.outputs - 16), own = threadIdx.x % 32 / 4 * 2;
     int steps = (all_steps - (int)depth + DEEP - 1) / DEEP;
 
@@ -117,7 +112,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void tiled(const __grid_cons
     Ring ring(x, memory.slots[depth], memory.barriers[depth], depth, a.inputs);
     const float2 factors = *(const float2*)(a.factors + first_held + own);
     const Table table(a);
-    meet();
+    __syncthreads();
     await_earlier_launch();
     allow_next_launch();
     ring.start();
@@ -143,8 +138,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void tiled(const __grid_cons
         } while (--steps);
         pin(sums);
     }
-    if (SHARING > 1) announce_start();  // No block may end while another still signals to it.
     finish(a, memory, sums, depth, first_output + own, {factors.x * SHRINK, factors.y * SHRINK});
-    __syncwarp();
-    if (SHARING > 1) await_cluster();
 }

@@ -11,12 +11,11 @@ STAGES, _MOST_SLOTS = 3, 4
 
 
 class Tiles(NamedTuple):
-    """tiled.cu says what the first three mean."""
+    """tiled.cu says what these mean."""
 
     rows: int
     across: int
     deep: int
-    sharing: int = 1  # the blocks of a cluster
 
     @property
     def warps(self) -> int:
@@ -37,7 +36,7 @@ class Tiles(NamedTuple):
         return self._weight_bytes(format) + self.slots(format) * self._slot_bytes
 
     def grid(self, rows: int, outputs: int) -> tuple[int, int, int]:
-        return -(-outputs // (64 * self.across * self.sharing)), self.sharing, -(-rows // self.rows)
+        return -(-outputs // (64 * self.across)), 1, -(-rows // self.rows)
 
 
 # Microseconds for a block to start and end, and for one team's step. Fitted to timings on an H100.

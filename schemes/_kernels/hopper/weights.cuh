@@ -1,4 +1,4 @@
-// Brings a warp's 8 x LANE_ROWS rows of weights into shared memory, 128 columns a step, and decodes them as ../lookup.py does.
+// Brings a warp's rows of weights into shared memory, 128 columns a step, and decodes them as ../lookup.py does.
 
 #include "instructions.cuh"
 

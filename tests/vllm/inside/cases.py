@@ -19,9 +19,11 @@ def log_probabilities(case):
     (answer,) = engine.generate([{"prompt_token_ids": case["ids"]}], asked, use_tqdm=False)
     ids, entries = case["ids"] + list(answer.outputs[0].token_ids), answer.prompt_logprobs + answer.outputs[0].logprobs
     from schemes._kernels import configs
+    from schemes._kernels.hopper import launchers
 
     result = {"ids": ids, "values": [entry[token].logprob for entry, token in zip(entries[1:], ids[1:], strict=True)]}
     engine.llm_engine.engine_core.shutdown()
+    result["cuda_kernels"] = [kind.cache_info().currsize for kind in (launchers._kernel, launchers._tiled_kernel)]
     return result | {"tuned": len(configs._tuned), "package": configs.__file__}
 
 
