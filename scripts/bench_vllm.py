@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import torch
 
 from quantizer import Options
 from quantizer._jobs.quantize import Job
@@ -45,6 +46,27 @@ def _engine(model: Path, extra: str, **settings: Any) -> Any:
     return LLM(str(model), load_format="dummy", skip_tokenizer_init=True, **settings | json.loads(extra))
 
 
+class _LastGraph:
+    """Times the graph that vLLM replayed last: a step's layers, without the head, sampling or any work of the host."""
+
+    def __init__(self) -> None:
+        self._replay = replay = torch.cuda.CUDAGraph.replay
+
+        def remembered(graph: torch.cuda.CUDAGraph) -> None:
+            self._graph = graph
+            replay(graph)
+
+        torch.cuda.CUDAGraph.replay = remembered  # type: ignore[method-assign, assignment]
+
+    def milliseconds(self, replays: int = 50) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(replays):
+            self._replay(self._graph)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3 / replays
+
+
 def _decoder(model: Path, extra: str, pipe: Connection) -> None:
     from vllm import SamplingParams
 
@@ -59,23 +81,26 @@ def _decoder(model: Path, extra: str, pipe: Connection) -> None:
         )
         return time.perf_counter() - start
 
+    graph = _LastGraph()
     pipe.send([seconds(batch, 8) for batch in BATCHES * 2])
     while True:
         batch = pipe.recv()
-        pipe.send(batch * STEPS / (seconds(batch, STEPS + 8) - seconds(batch, 8)))
+        short = seconds(batch, 8)
+        pipe.send(((seconds(batch, STEPS + 8) - short) * 1e3 / STEPS, graph.milliseconds()))
 
 
-def _rates(pipes: dict[str, Connection]) -> Iterator[str]:
+def _timings(pipes: dict[str, Connection]) -> Iterator[str]:
     for pipe in pipes.values():
         pipe.recv()
     for batch in BATCHES:
-        rates: dict[str, list[float]] = {name: [] for name in pipes}
+        times: dict[str, list[tuple[float, float]]] = {name: [] for name in pipes}
         for name, pipe in list(pipes.items()) * 5:
             pipe.send(batch)
-            rates[name].append(pipe.recv())
-        medians = {name: statistics.median(own) for name, own in rates.items()}
-        cells = ", ".join(f"{name} {rate:.0f}/s ({rate / medians['bfloat16']:.2f}x)" for name, rate in medians.items())
-        yield f"batch {batch}: {cells}; rotation adds {medians['rfa'] / medians['rfa_rot'] - 1:.1%}"
+            times[name].append(pipe.recv())
+        for column, part in enumerate(("a step", "its graph alone")):
+            ms = {name: statistics.median(pair[column] for pair in own) for name, own in times.items()}
+            cells = ", ".join(f"{name} {own:.2f} ms ({ms['bfloat16'] / own:.2f}x)" for name, own in ms.items())
+            yield f"batch {batch}, {part}: {cells}; rotation adds {ms['rfa_rot'] / ms['rfa'] - 1:.1%}"
 
 
 @click.group(help=__doc__)
@@ -86,7 +111,7 @@ def main() -> None:
 @main.command()
 @engine_option
 def decode(engine: str) -> None:
-    """Tokens a second, with every layer matrix quantized. The engines take turns."""
+    """The time of a decoding step, with every layer matrix quantized. The engines take turns."""
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as work:
         models = {"bfloat16": write_sparse_qwen(Path(work, "source"))}
@@ -99,7 +124,8 @@ def decode(engine: str) -> None:
             context.Process(target=_decoder, args=(model, engine, theirs)).start()
             theirs.close()
         try:
-            click.echo("\n".join(_rates(pipes)))
+            for line in _timings(pipes):
+                click.echo(line)
         finally:
             for child in context.active_children():
                 child.kill()
