@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,78 +15,8 @@ from schemes._search.feedback import Feedback
 from .._plan.tasks import Convert
 from .._source.reader import Reader
 from .checks import bad_weights
-from .graphs import Lane
-from .output import as_bytes
 
-_NORMS, _CHECKSUM = "norms", ".crc"
-_WORTH_THE_GPU = 4096  # bytes
-Value = TypeVar("Value")
-
-
-class Piece(NamedTuple):
-    task: Convert
-    start: int
-    stop: int
-    guidance: Guidance
-
-
-class Result(NamedTuple):
-    tensors: dict[str, np.ndarray]  # as bytes, valid until the reader is used again
-    checksums: dict[str, int]  # of those that a GPU has summed
-    norms: np.ndarray
-
-
-def encode_pieces(pieces: Sequence[Piece], reader: Reader, lane: Lane | None) -> list[Result]:
-    reader.release()
-    stored = [piece.task.matrix.stored_rows(piece.start, piece.stop) for piece in pieces]
-    read = iter(reader.hosts([part for parts, _ in stored for part in parts.values()]))
-    inputs: dict[str, Tensor] = {}
-    for number, (piece, (parts, _)) in enumerate(zip(pieces, stored, strict=True)):
-        inputs |= {f"{number} {suffix}": next(read) for suffix in parts}
-        inputs |= {f"{number} {name}": value for name, value in piece.guidance._asdict().items() if value is not None}
-
-    def work(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        results: dict[str, Tensor] = {}
-        for number, own in enumerate(_by_piece(tensors, len(pieces))):
-            (task, start, stop, _), (parts, early) = pieces[number], stored[number]
-            assert task.scheme is not None
-            rows = task.matrix.decode({suffix: own[suffix] for suffix in parts}, early, stop - start)
-            encoded = encode_with_norms(task.scheme, rows, own)
-            encoded |= _checksums(encoded) if lane else {}
-            results |= {f"{number} {name}": value for name, value in encoded.items()}
-            del rows  # Before the next are decoded.
-        return results
-
-    key = tuple(
-        (task.matrix.encoding, task.matrix.transposed, early, stop - start, task.scheme)
-        for (task, start, stop, _), (_, early) in zip(pieces, stored, strict=True)
-    )
-    results = lane.run(key, work, inputs, reader.arena) if lane else {n: as_bytes(t) for n, t in work(inputs).items()}
-    return list(map(_result, _by_piece(results, len(pieces))))
-
-
-def _checksums(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    from .gpu_crc import checksum  # It needs Triton, which only a GPU build of torch brings.
-
-    return {
-        name + _CHECKSUM: checksum(tensor)
-        for name, tensor in tensors.items()
-        if name != _NORMS and tensor.nbytes >= _WORTH_THE_GPU and tensor.nbytes % 4 == 0
-    }
-
-
-def _result(tensors: dict[str, np.ndarray]) -> Result:
-    summed = [name for name in tensors if name + _CHECKSUM in tensors]
-    checksums = {name: int.from_bytes(tensors.pop(name + _CHECKSUM).data, "little") for name in summed}
-    return Result(tensors, checksums, take_norms(tensors))
-
-
-def _by_piece(values: Mapping[str, Value], count: int) -> list[dict[str, Value]]:
-    split: list[dict[str, Value]] = [{} for _ in range(count)]
-    for key, value in values.items():
-        number, name = key.split()
-        split[int(number)][name] = value
-    return split
+NORMS = "norms"
 
 
 def encode_with_norms(
@@ -96,21 +25,21 @@ def encode_with_norms(
     """The scheme's tensors, and one more for `take_norms`."""
     sizes = torch.linalg.vector_norm(rows, dim=1)
     encoded, errors = encode(scheme, rows, Guidance(*map(guidance.get, Guidance._fields)), feedback=feedback)
-    return {**encoded, _NORMS: torch.stack([errors, sizes])}
+    return {**encoded, NORMS: torch.stack([errors, sizes])}
 
 
 def take_norms(results: dict[str, np.ndarray]) -> np.ndarray:
     """Removes the norms of each row's error and weights from those tensors' bytes. A copy, since buffers are reused."""
-    return np.frombuffer(results.pop(_NORMS).tobytes(), np.float32).reshape(2, -1)
+    return np.frombuffer(results.pop(NORMS).tobytes(), np.float32).reshape(2, -1)
 
 
 def squared_sums(norms: Sequence[np.ndarray], tasks: Sequence[Convert], reader: Reader) -> list[tuple[float, float]]:
     """Of each task's error and weights, from the norms of its rows, which any NaN or Inf has reached."""
     starts = list(itertools.accumulate((own.shape[1] for own in norms[:-1]), initial=0))
+    # Joined as bytes and summed in one call, since each call into numpy hands Python's lock to another thread.
     joined = np.frombuffer(b"".join(own[side].tobytes() for side in (0, 1) for own in norms), np.float32)
-    sums = list(
-        zip(*np.add.reduceat(np.square(joined, dtype=np.float64).reshape(2, -1), starts, 1).tolist(), strict=True)
-    )
+    squares = np.square(joined, dtype=np.float64).reshape(2, -1)
+    sums = list(zip(*np.add.reduceat(squares, starts, 1).tolist(), strict=True))
     for task, (error, weights) in zip(tasks, sums, strict=True):
         if not math.isfinite(error + weights):
             raise bad_weights(reader, task.matrix, task.scheme.name if task.scheme else "any scheme")

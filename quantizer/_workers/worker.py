@@ -17,9 +17,10 @@ from .._source.header import DTYPES
 from .._source.reader import CPU, Reader, row_runs
 from .bundles import bundles
 from .checks import has_non_finite
-from .encoding import Piece, encode_pieces, squared_sums
+from .encoding import squared_sums
 from .graphs import Lane
 from .output import Output, Part, as_bytes, parts_of_rows
+from .pieces import Piece, encode_pieces
 from .statistics import StatisticsCache
 from .units import Outcome, Unit
 

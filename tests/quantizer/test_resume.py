@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from quantizer import Options, QuantizeError, quantize, verify
-from quantizer._workers import encoding, worker
+from quantizer._workers import pieces, worker
 from quantizer._workers.resources import Share
 from quantizer._workers.team import ProcessCrew
 from quantizer._writer.staging import Staging
@@ -150,7 +150,7 @@ def test_two_runs_cannot_share_a_folder(job, monkeypatch):
 def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, monkeypatch):
     expected, encode, sizes = (
         contents(quantize(dense, "rfa", tmp_path / "expected", options=ON_CPU).output),
-        encoding.encode_with_norms,
+        pieces.encode_with_norms,
         [],
     )
 
@@ -160,7 +160,7 @@ def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, mon
             raise MemoryError
         return encode(scheme, rows, guidance)
 
-    monkeypatch.setattr(encoding, "encode_with_norms", cramped)
+    monkeypatch.setattr(pieces, "encode_with_norms", cramped)
     assert contents(quantize(dense, "rfa", out, options=ON_CPU).output) == expected and min(sizes) < 20_000 < max(sizes)
 
 

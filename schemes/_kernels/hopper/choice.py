@@ -6,7 +6,8 @@ from ..configs import row_class
 from ..packed import Format
 from . import blocks, tiles
 
-_MOST_BLOCK_ROWS, _MOST_TILED_ROWS = 256, 4096
+_MOST_BLOCK_ROWS = 256
+_MOST_TILED_ROWS = 4096  # Beyond that, decoding the matrix once costs next to nothing.
 
 
 def cut_for(format: Format, rows: int, outputs: int, inputs: int, units: int) -> blocks.Blocks | tiles.Tiles | None:
@@ -21,6 +22,6 @@ def _cheapest(format: Format, rows: int, outputs: int, inputs: int, units: int) 
     rivals: list[tuple[float, blocks.Blocks | tiles.Tiles | None]] = [*tiles.estimates(rows, outputs, inputs, units)]
     if rows <= _MOST_BLOCK_ROWS:
         rivals += blocks.estimates(format, row_class(rows), outputs, inputs, units)
-    else:
+    else:  # Microseconds to decode it all, and for the platform's product, on an H100.
         rivals.append((5.3 + outputs * inputs / 1e6 * (0.91 + rows / 3 / units), None))
     return min(rivals, key=lambda rival: rival[0])[1]
