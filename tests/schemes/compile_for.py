@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from quantizer._workers.gpu_crc import checksum
 from schemes import all_schemes, get_scheme
 from schemes._kernels import configs, launchers, packed
 from schemes._kernels.activation import Activation
@@ -78,6 +79,7 @@ for kind in ("silu", "capped_silu", "gelu", "gelu_tanh", "situ"):
     experts(rotated, 1, Activation(kind, 7.0, 1.702, 1.0))
 gpu.pick_with_feedback(torch.zeros(16, 16), torch.eye(16), torch.ones(16), rotated.values, torch.ones(2, 16))
 gpu.rotate(torch.zeros(4, 64))
+checksum(torch.zeros(2048))
 for scheme in (rotated, get_scheme("rfi6"), get_scheme("mxfp4")):
     search, x = GroupSearch(scheme, gpu, torch.device("cpu")), torch.zeros(4, 64)
     ideal = search.fit(x, x[0])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import quantizer
 import schemes
 
 
@@ -19,6 +20,6 @@ def test_every_kernel_compiles(target):
     script = Path(__file__).with_name("compile_for.py")
     done = subprocess.run([sys.executable, script, target], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    sources = [path.read_text() for path in Path(schemes.__path__[0]).rglob("*.py")]
+    sources = [path.read_text() for package in (quantizer, schemes) for path in Path(package.__path__[0]).rglob("*.py")]
     kernels = {name for source in sources for name in re.findall(r"@triton.jit.*\ndef (\w+_kernel)\(", source)}
     assert set(json.loads(done.stdout)) == kernels
