@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from quantizer._files import OpenFiles
 from quantizer._source.reader import CPU
 from schemes import get_scheme
 from schemes._search import backend_for
@@ -34,8 +35,9 @@ def moving_seconds(
     source: Path, work: Path, output_bytes: int, shards: int, threads: int = 14, step: int = 4 << 20
 ) -> float:
     """The seconds that reading the source and writing as much as the output take, with nothing in between."""
-    inputs = [os.open(path, os.O_RDONLY) for path in source.glob("*.safetensors")]
-    outputs = [os.open(work / f"moved{number}", os.O_WRONLY | os.O_CREAT) for number in range(shards)]
+    files = OpenFiles()
+    inputs = [files.get(path, os.O_RDONLY) for path in source.glob("*.safetensors")]
+    outputs = [files.get(work / f"moved{number}", os.O_WRONLY | os.O_CREAT) for number in range(shards)]
     reads = [(file, offset) for file in inputs for offset in range(0, os.fstat(file).st_size, step)]
     written, local = output_bytes // len(reads), threading.local()
 
@@ -48,8 +50,7 @@ def moving_seconds(
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(move, range(len(reads))))
     seconds = time.perf_counter() - start
-    for file in inputs + outputs:
-        os.close(file)
+    files.close()
     for path in work.glob("moved*"):
         path.unlink()
     return seconds

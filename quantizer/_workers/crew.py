@@ -49,8 +49,9 @@ class Crew:
 
     def run(self, batch: list[Unit]) -> list[Outcome]:
         """Spreads one batch over the threads."""
-        share = min(self.batch_weights, sum(unit.weights for unit in batch) // self._share.threads)
-        return [done for future in list(map(self.submit, batches(batch, share, 1))) for done in future.result()]
+        weights = min(self.batch_weights, sum(unit.weights for unit in batch) // self._share.threads)
+        futures = [self.submit(part) for part in batches(batch, weights, open_shards=1)]
+        return [done for future in futures for done in future.result()]
 
     def _work(self, batch: list[Unit]) -> list[Outcome]:
         if not hasattr(self._local, "worker"):

@@ -30,12 +30,11 @@ def parts_of_rows(
 ) -> Iterator[Part]:
     """A scheme's tensors for the rows from `start`. What serves the whole matrix goes with its first rows."""
     assert task.scheme is not None
-    specs = task.scheme._tensors(task.matrix.rows, task.matrix.columns) if start else None
-    for suffix, content in tensors.items():
-        slot, span = task.slots[suffix], specs[suffix].row_span if specs else 1
-        if span:
-            position = start and start // span * (slot.nbytes // slot.shape[0])
-            yield Part(slot, position, content, checksums.get(suffix) if checksums else None)
+    for suffix, spec in task.scheme._tensors(task.matrix.rows, task.matrix.columns).items():
+        slot = task.slots[suffix]
+        if spec.row_span or start == 0:
+            position = start // (spec.row_span or 1) * (slot.nbytes // slot.shape[0])
+            yield Part(slot, position, tensors[suffix], checksums.get(suffix) if checksums else None)
 
 
 class Output:

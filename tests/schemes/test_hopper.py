@@ -15,8 +15,10 @@ from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, e
 
 NAMES = ["rfa", "rfa_rot", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"]
 on_hopper = pytest.mark.skipif(not launchers.is_available(DEVICE), reason="needs a Hopper card")
-every_shape_of_block = pytest.mark.parametrize("blocks", COSTS, ids=lambda blocks: "x".join(map(str, blocks[:3])))
-every_shape_of_tile = pytest.mark.parametrize("tile", tiles.COSTS, ids=lambda tile: "x".join(map(str, tile[:3])))
+
+
+def shape_of(cut):
+    return "x".join(map(str, cut[:3]))
 
 
 @pytest.fixture
@@ -36,18 +38,11 @@ def launches(monkeypatch):
 
 
 @pytest.mark.slow
-@every_shape_of_block
-def test_each_shape_of_block_compiles_to_fast_code(blocks, remarks):
+@pytest.mark.parametrize("cut", [*COSTS, *tiles.COSTS], ids=lambda cut: f"{type(cut).__name__}-{shape_of(cut)}")
+def test_each_shape_of_block_and_tile_compiles_to_fast_code(cut, remarks):
     x = torch.zeros(1, 256, dtype=torch.bfloat16, device=DEVICE)
-    launchers.product(x, bank(get_scheme("rfa"), 1, 32, 256)[0], x, blocks)
-    assert " 0 bytes spill stores" in remarks[0] and "serialized" not in remarks[0]
-
-
-@pytest.mark.slow
-@every_shape_of_tile
-def test_each_shape_of_tile_compiles_to_fast_code(tile, remarks):
-    x = torch.zeros(1, 256, dtype=torch.bfloat16, device=DEVICE)
-    launchers.tiled_product(x, bank(get_scheme("rfa"), 1, 32, 256)[0], x, tile)
+    launch = launchers.product if isinstance(cut, Blocks) else launchers.tiled_product
+    launch(x, bank(get_scheme("rfa"), 1, 32, 256)[0], x, cut)
     assert " 0 bytes spill stores" in remarks[0] and "serialized" not in remarks[0]
 
 
@@ -79,7 +74,7 @@ def test_a_large_matrix_changes_kernel_as_the_rows_grow():
 
 
 @on_hopper
-@every_shape_of_tile
+@pytest.mark.parametrize("tile", tiles.COSTS, ids=shape_of)
 @pytest.mark.parametrize("columns", [2304, 1184, 96])
 def test_each_shape_of_tile_is_right_and_repeatable(tile, columns):
     packed, (weight,) = bank(get_scheme("rfa"), 1, 288, columns)
@@ -91,7 +86,7 @@ def test_each_shape_of_tile_is_right_and_repeatable(tile, columns):
 
 
 @on_hopper
-@every_shape_of_block
+@pytest.mark.parametrize("blocks", COSTS, ids=shape_of)
 @pytest.mark.parametrize("columns", [2304, 1184])
 def test_each_shape_of_block_is_right_and_repeatable(blocks, columns):
     packed, (weight,) = bank(get_scheme("rfa"), 1, 288, columns)

@@ -1,1 +1,1 @@
-"""A CUDA kernel for 4-bit tables on Hopper cards, compiled at run time. Everything else goes through Triton."""
+"""CUDA kernels for 4-bit tables on Hopper cards, compiled at run time. Everything else goes through Triton."""
