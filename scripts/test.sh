@@ -45,8 +45,9 @@ else
     llama_cpp
 fi
 export PATH="$PWD/.venv-test/bin:$PATH:$PWD/.venv-llama/bin"
-ruff check .
-ruff format --check .
+# Tracked files only: a clone may also hold quantized models, whose cards and code are not ours.
+git ls-files -z '*.py' '*.md' pyproject.toml | xargs -0 ruff check
+git ls-files -z '*.py' '*.md' | xargs -0 ruff format --check
 mypy
 lint-imports
 OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadgroup "$@"
