@@ -1,10 +1,10 @@
 """nibblewise's Python API. What is not named here is private, and may change."""
 
-from ._api import dequantize, perplexity, plan, push, quantize, verify
-from ._errors import QuantizeError
-from ._options import Options
-from ._results import Perplexity, Report, RoleSummary, TensorChoice, Verification
-from ._version import VERSION as __version__
+from .api import dequantize, perplexity, plan, push, quantize, verify
+from .core.errors import QuantizeError
+from .core.options import Options
+from .core.results import Perplexity, Report, RoleSummary, TensorChoice, Verification
+from .core.version import VERSION as __version__
 
 __all__ = [
     "Options",

@@ -1,10 +1,10 @@
 """How numbers become bits and back. The names below are what a scheme plug-in needs."""
 
-from ._catalog import all_schemes, get_scheme
-from ._errors import SchemeError
-from ._scales import BlockScales, E4M3Scales, E8M0Scales, Float16Scales, Int8Scales
-from ._scheme import Scheme, Search
-from ._values import E2M1, IQ4_NL, Float8, Integers, Table
+from .catalog import all_schemes, get_scheme
+from .codecs.scalar.scales import BlockScales, E4M3Scales, E8M0Scales, Float16Scales, Int8Scales
+from .codecs.scalar.values import E2M1, IQ4_NL, Float8, Integers, Table
+from .errors import SchemeError
+from .scheme import Scheme, Search
 
 __all__ = [
     "E2M1",

@@ -20,18 +20,18 @@ import click
 import torch
 
 from quantizer import Options, quantize
-from quantizer._evaluate.runner import Runner
-from quantizer._evaluate.scoring import Pass, run_pass, score
-from quantizer._evaluate.text import text_chunks
-from quantizer._plan.inventory import take_inventory
-from quantizer._source.checkpoint import Checkpoint, open_checkpoint
-from quantizer._source.reader import Reader
-from quantizer._source.tensors import Matrix
-from quantizer._workers.resources import cpu_count, parse_devices
+from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from quantizer.checkpoint.reader import Reader
+from quantizer.checkpoint.tensors import Matrix
+from quantizer.evaluation.scoring import Pass, run_pass, score
+from quantizer.execution.resources import cpu_count, parse_devices
+from quantizer.layerwise.runner import Runner
+from quantizer.layerwise.text import text_chunks
+from quantizer.model.model import take_inventory
 from schemes import BlockScales, all_schemes
 
-from ._accuracy_report import write_report
-from ._peers import Ggml, llm_compressor, write_plain
+from .accuracy_report import write_report
+from .peers import Ggml, llm_compressor, write_plain
 
 MODELS = {"SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct", "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 ROLES = {"SmolLM2": ("attention", "dense_mlp"), "Granite": ("routed_expert",)}

@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantizer._tune.search import tune_shape
-from quantizer._tune.shapes import Shape
-from quantizer._tune.timing import CACHE_BYTES, matrices_in, microseconds, random_packed
+from quantizer.tuning.search import tune_shape
+from quantizer.tuning.shapes import Shape
+from quantizer.tuning.timing import CACHE_BYTES, matrices_in, microseconds, random_packed
 from schemes import get_scheme
-from schemes._kernels import ops
-from schemes._kernels.activation import Activation
-from schemes._kernels.configs import use_tuned
+from schemes.kernels import ops
+from schemes.kernels.activation import Activation
+from schemes.kernels.configs import use_tuned
 
-from ._generated import EXPERTS, HIDDEN, INNER, TOP
+from .generated import EXPERTS, HIDDEN, INNER, TOP
 
 GPU = torch.device("cuda")
 LARGE = 16384, 8192

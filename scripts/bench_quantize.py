@@ -23,16 +23,16 @@ import torch
 
 import quantizer
 from quantizer import Options, Report, dequantize, quantize, verify
-from quantizer._jobs.quantize import Job
-from quantizer._plan.inventory import take_inventory
-from quantizer._source.checkpoint import open_checkpoint
-from quantizer._source.reader import Reader
-from quantizer._source.side_files import MANIFEST
-from quantizer._workers.resources import cpu_count
+from quantizer.checkpoint.checkpoint import open_checkpoint
+from quantizer.checkpoint.reader import Reader
+from quantizer.checkpoint.side_files import MANIFEST
+from quantizer.execution.resources import cpu_count
+from quantizer.model.model import take_inventory
+from quantizer.pipeline.stages import Job
 
-from ._generated import write_minimax
-from ._limits import moving_seconds, searches
-from ._peers import Ggml, llm_compressor
+from .generated import write_minimax
+from .limits import moving_seconds, searches
+from .peers import Ggml, llm_compressor
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMING = Options(device="cuda", gpu_streaming=True)

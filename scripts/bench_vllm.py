@@ -18,9 +18,9 @@ import click
 import torch
 
 from quantizer import Options
-from quantizer._jobs.quantize import Job
+from quantizer.pipeline.stages import Job
 
-from ._generated import write_sparse_qwen
+from .generated import write_sparse_qwen
 
 PROMPT, STEPS, BATCHES = 128, 128, (1, 16)
 # No usage reports, and nothing beyond the loopback interface.

@@ -2,7 +2,7 @@
 
 import sys
 
-from quantizer._cli import main
+from quantizer.cli import main
 
 if __name__ == "__main__":
     main(["perplexity", *sys.argv[1:]], prog_name="quantize")

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from model_registry._classifier import Classifier
-from model_registry._family import built_in, find_family
-from model_registry._patterns import compress, expand
+from model_registry.classifier import Classifier
+from model_registry.family import built_in, find_family
+from model_registry.patterns import compress, expand
 
 
 @given(

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from quantizer import Options, quantize
-from quantizer._workers import worker
+from quantizer.execution import worker
 from tests.support.checkpoints import contents, decoder, in_fp8, refused, write
 
 

@@ -10,19 +10,19 @@ from safetensors.torch import load_file
 
 import quantizer
 from quantizer import Options, dequantize, perplexity, quantize, verify
-from quantizer._calibrate.feedback import FeedbackPass
-from quantizer._calibrate.hessians import _of_down
-from quantizer._calibrate.imatrix import read_imatrix
-from quantizer._calibrate.tokens import calibration_sample
-from quantizer._plan.inventory import take_inventory
-from quantizer._source.checkpoint import open_checkpoint
+from quantizer.calibration.hessians import _of_down
+from quantizer.calibration.imatrix import read_imatrix
+from quantizer.calibration.second_pass import FeedbackPass
+from quantizer.calibration.tokens import calibration_sample
+from quantizer.checkpoint.checkpoint import open_checkpoint
+from quantizer.model.model import take_inventory
 from schemes import get_scheme
-from schemes._search.encode import Guidance, encode
-from schemes._search.feedback import plan_feedback
+from schemes.encoding import Guidance, encode
+from schemes.ldlq import plan_feedback
 from tests.support.checkpoints import cli, config_of, contents, edit_json, load, refused, succeeds, write
 from tests.support.models import in_transformers, saved, with_tokenizer
 
-SAMPLE = Path(quantizer.__path__[0]) / "_calibrate" / "sample"
+SAMPLE = Path(quantizer.__path__[0]) / "calibration" / "sample"
 SMALL = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "num_local_experts": 8}
 EXPERTS = "model.layers.{}.block_sparse_moe.experts.{}"
 
@@ -78,7 +78,7 @@ def test_each_step_lowers_the_kl_divergence(tmp_path, text, scheme):
 
 
 def test_weights_that_feedback_moves_far_are_not_taken_for_damage(tmp_path, text, out, monkeypatch):
-    monkeypatch.setattr("quantizer._calibrate.hessians._DAMPING", 0)  # As in checkpoints from version 0.1.
+    monkeypatch.setattr("quantizer.calibration.hessians._DAMPING", 0)  # As in checkpoints from version 0.1.
     tensors, config = saved(tmp_path / "source", "LlamaForCausalLM", hidden_size=128, head_dim=32)
     table = tensors["model.embed_tokens.weight"]
     table.copy_(table[:, :1] * torch.logspace(2, -1, 128) + table * 0.01)
@@ -133,7 +133,7 @@ def test_an_interrupted_calibrated_run_resumes(mixtral, text, tmp_path, out, mon
 
     monkeypatch.setattr(FeedbackPass, "_encode", interrupted)
     assert cli(*flags, out).exit_code == 130
-    monkeypatch.setattr("quantizer._jobs.calibration.measure_importance", None)
+    monkeypatch.setattr("quantizer.pipeline.calibration.measure_importance", None)
     succeeds(*flags, out)
     assert contents(out) == contents(tmp_path / "expected") and len(done) == 2 * 18 - 2 + 1
 

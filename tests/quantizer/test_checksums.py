@@ -5,7 +5,7 @@ import zlib
 import pytest
 import torch
 
-from quantizer._workers.gpu_crc import checksum
+from quantizer.execution.gpu_crc import checksum
 from tests.support.kernels import DEVICE
 
 

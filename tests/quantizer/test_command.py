@@ -30,7 +30,7 @@ def schemes_in(model, *words):
 
 
 def test_help_imports_no_torch():
-    code = "from quantizer._cli import main; main(['--help'], standalone_mode=False)\n"
+    code = "from quantizer.cli import main; main(['--help'], standalone_mode=False)\n"
     code += "import sys; assert 'torch' not in sys.modules"
     assert (
         "--gpu-streaming"
@@ -173,7 +173,7 @@ def test_other_files_are_copied_or_listed_as_skipped(dense, out):
 
 @pytest.mark.parametrize("scheme", ["rfa_s", "nvfp4", "fp8_block"])
 def test_threads_memory_and_source_shards_leave_the_bytes_alone(tmp_path, scheme, monkeypatch):
-    monkeypatch.setattr("quantizer._workers.units.UNIT_WEIGHTS", 300_000)
+    monkeypatch.setattr("quantizer.execution.units.UNIT_WEIGHTS", 300_000)
     model = decoder(layers=1, hidden=640, inner=1152)
     variants = [(1, Options(threads=1)), (3, Options(threads=5)), (2, Options(max_memory="4MB"))]
     outputs = [

@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
-from model_registry._family import all_families
+from model_registry.family import all_families
 from quantizer import Options, dequantize, plan, quantize, verify
-from quantizer._source.checkpoint import open_checkpoint
-from quantizer._source.reader import Reader
+from quantizer.checkpoint.checkpoint import open_checkpoint
+from quantizer.checkpoint.reader import Reader
 from tests.support.checkpoints import config_of, load, planned, refused, relative_error, same_bytes, write
 from tests.support.families import shrunk, tiny_release
 from tests.support.family_configs import FAMILIES

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantizer import Options, plan, quantize, verify
-from quantizer._calibrate.measurements import Measurements
-from quantizer._fit.allocate import Offer, allocate, least_size
-from quantizer._fit.cache import Workload, cache_bytes
-from quantizer._plan.inventory import take_inventory
-from quantizer._source.checkpoint import open_checkpoint
+from quantizer.checkpoint.checkpoint import open_checkpoint
+from quantizer.formats.statistics import Measurements
+from quantizer.model.model import take_inventory
+from quantizer.planning.fit.allocate import Offer, allocate, least_size
+from quantizer.planning.fit.cache import Workload, cache_bytes
 from tests.support.checkpoints import decoder, refused, succeeds, write
 from tests.support.families import tiny_release
 from tests.support.tables import full_size

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import ModelCard, constants
 
 from quantizer import Options, QuantizeError, plan, push, quantize, verify
-from quantizer._evaluate import text
+from quantizer.layerwise import text
 from tests.support.checkpoints import contents, decoder, refused, succeeds, write
 from tests.support.hub import CUT, READER, WRITER, Hub, Repository
 
@@ -32,7 +32,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("HF_TOKEN", WRITER)
     no_waiting = SimpleNamespace(**{**vars(time), "sleep": lambda _: None})
-    for module in ("huggingface_hub.utils._http", "huggingface_hub.file_download", "quantizer._hub.calls"):
+    for module in ("huggingface_hub.utils._http", "huggingface_hub.file_download", "quantizer.checkpoint.hub_calls"):
         monkeypatch.setattr(f"{module}.time", no_waiting)
     yield server
     server.shutdown()

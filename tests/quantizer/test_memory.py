@@ -16,7 +16,7 @@ MIB = 2**20
 REPORTING = """
 import atexit, sys
 atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
-from quantizer._cli import main
+from quantizer.cli import main
 main()
 """
 

@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer
 
 from quantizer import Options, dequantize, perplexity, quantize
-from quantizer._evaluate.skeleton import Skeleton
+from quantizer.layerwise.skeleton import Skeleton
 from tests.support.checkpoints import refused, rewrite, succeeds
 from tests.support.families import tiny_release
 from tests.support.models import in_transformers, tiny, with_tokenizer
@@ -56,7 +56,7 @@ def direct(folder, bos=False):
     ],
 )
 def test_perplexity_and_kl_agree_with_transformers(tmp_path, text, out, kind, monkeypatch):
-    monkeypatch.setattr("quantizer._evaluate.runner._BATCH_TOKENS", 3 * CONTEXT)
+    monkeypatch.setattr("quantizer.layerwise.runner._BATCH_TOKENS", 3 * CONTEXT)
     source = tiny(tmp_path / "source", kind, fp8="M2" in kind) if kind[0].isupper() else tiny_release(tmp_path, kind)
     bos = kind == "gemma4"
     quantize(with_tokenizer(source, bos), "rfi3", out, options=Options(set={"attention": "same"}))
@@ -75,7 +75,7 @@ def test_perplexity_and_kl_agree_with_transformers(tmp_path, text, out, kind, mo
 
 
 def test_one_layer_is_loaded_at_a_time_and_only_once(tmp_path, text, monkeypatch):
-    monkeypatch.setattr("quantizer._evaluate.runner._BATCH_TOKENS", CONTEXT)
+    monkeypatch.setattr("quantizer.layerwise.runner._BATCH_TOKENS", CONTEXT)
     source, fill, seen = (
         with_tokenizer(tiny(tmp_path / "source", "LlamaForCausalLM", num_hidden_layers=5)),
         Skeleton._fill,

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from quantizer import Options, quantize
-from quantizer._workers import cluster
+from quantizer.execution import ray_executor as cluster
 from tests.support.checkpoints import contents, succeeds
 
 pytestmark = pytest.mark.slow

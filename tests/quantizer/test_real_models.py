@@ -56,7 +56,7 @@ def test_an_installed_copy_runs_outside_the_checkout(dense, tmp_path, out, how):
     run(
         "env/bin/python",
         "-c",
-        "import quantizer._calibrate as c, os; assert '/env/' in c.__file__ and os.listdir(c.__path__[0] + '/sample')",
+        "import quantizer.calibration as c, os; assert '/env/' in c.__file__ and os.listdir(c.__path__[0] + '/sample')",
     )
     assert verify(out, dense).ok
     carried = {Path(name).name for name in zipfile.ZipFile(next(out.glob("kernels/*.whl"))).namelist()}

@@ -12,10 +12,10 @@ from functools import partial
 import pytest
 
 from quantizer import Options, QuantizeError, quantize, verify
-from quantizer._workers import pieces, worker
-from quantizer._workers.resources import Share
-from quantizer._workers.team import ProcessCrew
-from quantizer._writer.staging import Staging
+from quantizer.execution import pieces, worker
+from quantizer.execution.process_executor import ProcessCrew
+from quantizer.execution.resources import Share
+from quantizer.writer.staging import Staging
 from tests.support.checkpoints import cli, contents, decoder, in_fp8, refused, succeeds, write
 from tests.support.forking import finish, start
 
@@ -167,7 +167,7 @@ def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, mon
 @pytest.mark.slow
 def test_worker_processes_give_the_same_bytes_when_one_dies(job, tmp_path, out, monkeypatch):
     succeeds(*job[:-1], tmp_path / "expected")
-    monkeypatch.setattr("quantizer._workers.workforce.shares", lambda _: [Share("cpu", 1, 1 << 20)] * 2)
+    monkeypatch.setattr("quantizer.execution.executors.shares", lambda _: [Share("cpu", 1, 1 << 20)] * 2)
     calls, run = itertools.count(), ProcessCrew.run
 
     def fatal(crew, batch):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save
 
 from quantizer import Options, QuantizeError, dequantize, quantize, verify
-from quantizer._source.checkpoint import open_checkpoint
-from quantizer._source.header import DTYPES, read_header
-from quantizer._source.reader import Reader, matrices_of
+from quantizer.checkpoint.checkpoint import open_checkpoint
+from quantizer.checkpoint.header import DTYPES, read_header
+from quantizer.checkpoint.reader import Reader, matrices_of
 from tests.support import sources
 from tests.support.checkpoints import (
     INDEX,

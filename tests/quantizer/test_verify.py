@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantizer import Options, dequantize, plan, quantize, verify
-from quantizer._crc import join
-from quantizer._source.header import parse_json
-from quantizer._tune.file import parse_tuning
+from quantizer.checkpoint.header import parse_json
+from quantizer.core.crc import join
+from quantizer.formats.tuning import parse_tuning
 from tests.support.checkpoints import INDEX, decoder, edit_json, in_fp8, load, refused, rewrite, write
 
 STORED = Path(__file__).parents[1] / "data" / "formats"

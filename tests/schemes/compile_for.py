@@ -11,13 +11,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from quantizer._workers.gpu_crc import checksum
+from quantizer.execution.gpu_crc import checksum
 from schemes import all_schemes, get_scheme
-from schemes._kernels import configs, launchers, packed
-from schemes._kernels.activation import Activation
-from schemes._kernels.ops import new_arrivals
-from schemes._search import gpu
-from schemes._search.groups import GroupSearch
+from schemes.codecs.scalar import gpu
+from schemes.codecs.scalar.codec import GroupSearch
+from schemes.kernels import configs
+from schemes.kernels import dispatch as launchers
+from schemes.kernels import repack as packed
+from schemes.kernels.activation import Activation
+from schemes.kernels.ops import new_arrivals
 
 TARGETS = {
     "gfx1201": (GPUTarget("hip", "gfx1201", 32), 64 << 10),

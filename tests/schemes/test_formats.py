@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from schemes import IQ4_NL, Float8, Integers, Scheme, SchemeError, Table, all_schemes, get_scheme
-from schemes._packing import pack, unpack
-from schemes._rotation import rotate
-from schemes._scheme import describe, from_description
-from schemes._search.encode import Guidance, encode
+from schemes.encoding import Guidance, encode
+from schemes.hadamard.reference import rotate
+from schemes.packing import pack, unpack
+from schemes.scheme import describe, from_description
 from tests.support.checkpoints import relative_error
 
 # Bits per weight, and the Gaussian MSE to reach.

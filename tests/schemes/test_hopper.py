@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from schemes import get_scheme
-from schemes._kernels import ops
-from schemes._kernels.activation import Activation
-from schemes._kernels.hopper import launchers, runtime, tiles
-from schemes._kernels.hopper.blocks import COSTS, MOST_SHARED_BYTES, Blocks
-from schemes._kernels.hopper.choice import cut_for
-from schemes._kernels.packed import format_of, scheme_key
+from schemes.kernels import ops
+from schemes.kernels.activation import Activation
+from schemes.kernels.hopper import launchers, runtime, tiles
+from schemes.kernels.hopper.blocks import COSTS, MOST_SHARED_BYTES, Blocks
+from schemes.kernels.hopper.choice import cut_for
+from schemes.kernels.repack import format_of, scheme_key
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, exact
 

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from schemes import BlockScales, Table, all_schemes, get_scheme
-from schemes._kernels import fallback, launchers, ops
-from schemes._kernels.configs import Config
+from schemes.kernels import dispatch as launchers
+from schemes.kernels import ops
+from schemes.kernels import reference as fallback
+from schemes.kernels.configs import Config
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import ACTIVATIONS, DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, exact
 
@@ -104,7 +106,7 @@ def test_each_familys_activation(activation):
 
 @every_scheme
 def test_the_fallback_without_triton(scheme, monkeypatch):
-    monkeypatch.setattr("schemes._kernels.packed.uses_triton", lambda device: False)
+    monkeypatch.setattr("schemes.kernels.repack.uses_triton", lambda device: False)
     packed, weights = bank(scheme, 2, 130, ragged_width(scheme), shared_balance=False)
     x = torch.randn(3, packed.columns, device=DEVICE)
     assert relative_error(fallback.linear(x, packed, 1), exact(x, weights[1])) < TOLERANCE[torch.float32]

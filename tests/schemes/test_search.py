@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from schemes import BlockScales, all_schemes, get_scheme
-from schemes._search import cpu, gpu, reference
-from schemes._search.encode import Guidance, encode
-from schemes._search.feedback import plan_feedback
-from schemes._search.importance import balance_for
+from schemes.codecs.scalar import cpu, gpu, reference
+from schemes.encoding import Guidance, encode
+from schemes.importance import balance_for
+from schemes.ldlq import plan_feedback
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
 searched = pytest.mark.parametrize(

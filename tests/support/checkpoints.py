@@ -7,7 +7,7 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
-from quantizer._cli import main
+from quantizer.cli import main
 
 INDEX = "model.safetensors.index.json"
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from model_registry._patterns import expand
-from quantizer._source.header import DTYPES
+from model_registry.patterns import expand
+from quantizer.checkpoint.header import DTYPES
 
 from . import sources
 from .checkpoints import write

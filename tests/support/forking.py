@@ -3,13 +3,13 @@
 import multiprocessing
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["quantizer._jobs.quantize", "quantizer._cli", "schemes._search.cpu", __name__])
+CONTEXT.set_forkserver_preload(["quantizer.pipeline.stages", "quantizer.cli", "schemes.codecs.scalar.cpu", __name__])
 
 
 def _command(words, prepare):
-    from quantizer._cli import main
-    from quantizer._workers import units
-    from quantizer._writer import journal
+    from quantizer.cli import main
+    from quantizer.execution import units
+    from quantizer.writer import journal
 
     journal.INTERVAL, units.UNIT_WEIGHTS = 0.01, 1 << 16
     if prepare:

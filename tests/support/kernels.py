@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 
 from schemes import get_scheme
-from schemes._kernels import ops
-from schemes._kernels.activation import Activation
-from schemes._kernels.packed import by_rows, prepare
-from schemes._search.encode import Guidance, encode
+from schemes.encoding import Guidance, encode
+from schemes.kernels import ops
+from schemes.kernels.activation import Activation
+from schemes.kernels.repack import by_rows, prepare
 from tests.support.checkpoints import relative_error
 
 ON_GPU = torch.cuda.is_available()

@@ -4,8 +4,8 @@ import json
 import math
 from pathlib import Path
 
-from model_registry._patterns import expand
-from quantizer._source.header import DTYPES
+from model_registry.patterns import expand
+from quantizer.checkpoint.header import DTYPES
 
 TABLES = Path(__file__).parents[1] / "data" / "tables"
 NAMES = sorted(path.stem for path in TABLES.glob("*.txt"))

@@ -9,7 +9,7 @@ import pytest
 
 from quantizer import Options, perplexity, quantize
 from schemes import all_schemes
-from schemes._kernels.hopper.launchers import is_available
+from schemes.kernels.hopper.launchers import is_available
 from tests.support.checkpoints import config_of, edit_json, refused, rewrite, succeeds
 from tests.support.kernels import DEVICE
 from tests.support.models import tiny, with_tokenizer

@@ -18,8 +18,8 @@ def log_probabilities(case):
     )
     (answer,) = engine.generate([{"prompt_token_ids": case["ids"]}], asked, use_tqdm=False)
     ids, entries = case["ids"] + list(answer.outputs[0].token_ids), answer.prompt_logprobs + answer.outputs[0].logprobs
-    from schemes._kernels import configs
-    from schemes._kernels.hopper import launchers
+    from schemes.kernels import configs
+    from schemes.kernels.hopper import launchers
 
     result = {"ids": ids, "values": [entry[token].logprob for entry, token in zip(entries[1:], ids[1:], strict=True)]}
     engine.llm_engine.engine_core.shutdown()

@@ -1,1 +1,0 @@
-"""From the Hugging Face Hub and back to it."""

@@ -1,1 +1,0 @@
-"""Each command's path through source, plan, workers and writer."""

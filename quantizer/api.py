@@ -1,0 +1,87 @@
+"""The public functions. Each imports its job when called, so that `import quantizer` needs no torch."""
+
+from pathlib import Path
+
+from .core.errors import QuantizeError, user_errors
+from .core.options import Options
+from .core.results import Perplexity, Report, Verification
+
+
+def plan(
+    model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
+) -> Report:
+    """What `quantize` would do, from the headers alone. Writes nothing."""
+    with user_errors():
+        from .pipeline.stages import dry_run
+
+        return dry_run(model, scheme, output, options or Options())
+
+
+def quantize(
+    model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
+) -> Report:
+    """Quantizes a folder, a Hub id or a short name into `output`, by default `<model>-<scheme>`."""
+    with user_errors():
+        from .pipeline.stages import run
+
+        return run(model, scheme, output, options or Options())
+
+
+def verify(folder: str | Path, source: str | Path | None = None, *, device: str | None = None) -> Verification:
+    """Checks a checkpoint against itself and, if given, against its source. Damage is returned, not raised."""
+    with user_errors():
+        from .verification import verify_folder
+
+        return verify_folder(Path(folder).expanduser(), source, device)
+
+
+def dequantize(
+    model: str | Path,
+    output: str | Path,
+    *,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Writes a plain checkpoint, with the source's names and layout, in `dtype` or else the source's."""
+    with user_errors():
+        from .commands.dequantize import run
+
+        return run(model, Path(output).expanduser(), dtype, overwrite, progress)
+
+
+def perplexity(
+    model: str | Path | None = None,
+    base: str | Path | None = None,
+    *,
+    text: str | Path | None = None,
+    chunks: int | None = None,
+    context: int = 512,
+    server: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    record: bool = False,
+    progress: bool = False,
+) -> Perplexity:
+    """Perplexity by llama.cpp's protocol and, with a `base`, the KL divergence from it."""
+    with user_errors():
+        from .commands import perplexity as job
+
+        card = job.check_recordable(model) if record else None
+        if server is not None and base is None:
+            result = job.measure_server(server, model, text, chunks, context, progress)
+        elif server is None and model is not None:
+            result = job.measure(model, base, text, chunks, context, device, dtype, progress)
+        else:
+            raise QuantizeError("pass --model, or --server without --base: a server gives no full distributions")
+        if card:
+            job.record(card, result, text, context)
+        return result
+
+
+def push(folder: str | Path, repo: str, *, private: bool = False, overwrite: bool = False) -> str:
+    """Verifies an output, uploads it to the Hub repository `ORG/NAME`, and returns its address."""
+    with user_errors():
+        from .publishing.push import push_folder
+
+        return push_folder(Path(folder).expanduser(), repo, private, overwrite)

@@ -1,0 +1,126 @@
+"""Finds a layer's fused groups among transformers' modules, and watches what passes through them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quantizer.core.errors import QuantizeError
+from quantizer.layerwise.runner import replaced_forward
+from quantizer.layerwise.skeleton import Skeleton
+from quantizer.model.model import Group, Inventory
+
+
+class Visit(NamedTuple):
+    """The tokens that one expert was given."""
+
+    expert: int
+    routing: Tensor  # [tokens, 1]
+    inputs: Tensor
+    gate_up: Tensor
+    inner: Tensor
+    outputs: Tensor  # before the routing weight
+
+
+class Probe:
+    """One loaded layer. Groups that transformers runs in some other way are not found, and stay unmeasured."""
+
+    def __init__(self, skeleton: Skeleton, layer: nn.Module, groups: list[Group]) -> None:
+        modules = {skeleton.path(module): module for module in layer.modules()}
+        self.linears: dict[Group, list[nn.Linear]] = {}
+        self.expert_groups: dict[tuple[int, bool], Group] = {}  # by expert, and whether it is the down projection
+        for group in groups:
+            if group.target.expert is not None:
+                self.expert_groups[group.target.expert, group.target.rule.part == "down"] = group
+                continue
+            keys = [skeleton.renamed.get(matrix.tensor.name, "").removesuffix(".weight") for matrix, _ in group.members]
+            found = [module for key in dict.fromkeys(keys) if type(module := modules.get(key)) is nn.Linear]
+            if found:
+                self.linears[group] = found
+        stacks = [module for module in modules.values() if _is_plain_experts(module)]
+        self.experts: Any = stacks[0] if len(stacks) == 1 and self.expert_groups else None
+        self.prefix = groups[0].target.place.prefix if groups else ""
+
+    def inner(self, gate_up: Tensor) -> Tensor:
+        return (
+            self.experts._apply_gate(gate_up) if hasattr(self.experts, "_apply_gate") else _gated(self.experts, gate_up)
+        )
+
+    @contextmanager
+    def watching(
+        self,
+        on_linear: Callable[[Group, nn.Linear, Tensor, Tensor], None],
+        on_expert: Callable[[Visit], None] | None = None,
+        on_routing: Callable[[Tensor, Tensor, Tensor], None] | None = None,
+    ) -> Iterator[None]:
+        def hook(group: Group, module: nn.Linear, args: tuple[Tensor, ...], output: Tensor) -> None:
+            on_linear(group, module, args[0].flatten(0, -2), output)
+
+        with ExitStack() as stack:
+            for group, linears in self.linears.items():
+                for linear in linears:
+                    stack.callback(linear.register_forward_hook(partial(hook, group)).remove)
+            if self.experts is not None:
+                self._check_experts()
+                stack.enter_context(replaced_forward(self.experts, partial(self._run_experts, on_expert, on_routing)))
+            yield
+
+    def _run_experts(
+        self,
+        on_expert: Callable[[Visit], None] | None,
+        on_routing: Callable[[Tensor, Tensor, Tensor], None] | None,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+    ) -> Tensor:
+        if on_routing:
+            on_routing(hidden_states, top_k_index, top_k_weights)
+        order = top_k_index.flatten().argsort(stable=True)
+        counts = top_k_index.flatten().bincount().tolist()
+        tokens, routings = (
+            (order // top_k_index.shape[1]).split(counts),
+            top_k_weights.flatten()[order, None].split(counts),
+        )
+        pieces = []
+        for expert, inputs in enumerate(hidden_states[torch.cat(tokens)].split(counts)):
+            if len(inputs):
+                inner = self.inner(gate_up := F.linear(inputs, self.experts.gate_up_proj[expert]))
+                outputs = F.linear(inner, self.experts.down_proj[expert])
+                if on_expert:
+                    on_expert(Visit(expert, routings[expert], inputs, gate_up, inner, outputs))
+                pieces.append(outputs * routings[expert].to(outputs.dtype))
+        # Gathered, not scattered: a GPU adds scattered values in no fixed order.
+        return torch.cat(pieces)[order.argsort()].view(*top_k_index.shape, -1).sum(1)
+
+    def _check_experts(self) -> None:
+        down = self.experts.down_proj
+        x = torch.linspace(-1, 1, 2 * down.shape[1], device=down.device).mul(997).sin().view(2, -1).to(down.dtype)
+        routing = x.new_zeros(2, 1, dtype=torch.long), x.new_full((2, 1), 0.5)
+        ours, theirs = self._run_experts(None, None, x, *routing).float(), self.experts(x, *routing).float()
+        if (ours - theirs).norm() > 0.03 * theirs.norm():
+            raise QuantizeError(
+                f"{type(self.experts).__name__} works in a way that calibration does not know; use --imatrix"
+            )
+
+
+def _gated(experts: Any, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return experts.act_fn(gate) * up
+
+
+def _is_plain_experts(module: nn.Module) -> bool:
+    weights = dict(module.named_parameters(recurse=False))
+    return weights.keys() == {"gate_up_proj", "down_proj"} and not getattr(module, "is_transposed", False)
+
+
+def groups_by_layer(inventory: Inventory) -> dict[int, list[Group]]:
+    layers: dict[int, list[Group]] = defaultdict(list)
+    for group in inventory.groups:
+        if group.target.place.stack == "layers" and group.target.role != "mtp":
+            layers[group.target.place.layer].append(group)
+    return layers

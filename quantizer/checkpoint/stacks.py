@@ -1,0 +1,59 @@
+"""Cuts stacked experts into matrices, and puts them back together."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from quantizer.core.errors import QuantizeError
+
+from .reader import matrices_of
+from .tensors import Logical, Matrix
+
+
+def split(tensor: Logical, parts: Sequence[str], transposed: bool) -> list[Matrix]:
+    """`parts` are the names, with {E}, of the matrices that share each expert's rows."""
+    experts, rows, columns = tensor.shape
+    if transposed := transposed and tensor.is_plain:
+        rows, columns = columns, rows
+    if rows % len(parts):
+        raise QuantizeError(f"{tensor.name} has {rows} rows an expert, which is not {len(parts)} equal matrices")
+    rows //= len(parts)
+    return [
+        Matrix(part.replace("{E}", str(expert)), rows, columns, tensor, expert, number * rows, transposed)
+        for expert in range(experts)
+        for number, part in enumerate(parts)
+    ]
+
+
+class Restored(NamedTuple):
+    """A tensor of the unquantized checkpoint: one logical tensor, or the matrices that it was cut into."""
+
+    shape: tuple[int, ...]
+    pieces: list[Logical]
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, tensor: Logical, transposed: bool = False) -> "Restored":
+        if transposed and len(tensor.shape) == 3 and not tensor.is_plain:
+            return cls((tensor.shape[0], tensor.shape[2], tensor.shape[1]), [tensor], True)
+        return cls(tensor.shape, [tensor])
+
+    def matrices(self) -> list[Matrix]:
+        """In the order of the tensor's elements."""
+        return [matrix for piece in self.pieces for matrix in matrices_of(piece)]
+
+
+def restore(tensors: Mapping[str, Logical], stacks: Mapping[str, Mapping[str, Any]]) -> dict[str, Restored]:
+    left, restored = dict(tensors), {}
+    for name, stack in stacks.items():
+        try:
+            pieces = [
+                left.pop(part.replace("{E}", str(expert)) + ".weight")
+                for expert in range(stack["experts"])
+                for part in stack["parts"]
+            ]
+        except KeyError as error:
+            raise QuantizeError(f"{error.args[0]} is missing; `quantize verify` lists all the damage") from None
+        rows, columns = pieces[0].shape[0] * len(stack["parts"]), pieces[0].shape[1]
+        shape = (stack["experts"], *((columns, rows) if stack["transposed"] else (rows, columns)))
+        restored[name] = Restored(shape, pieces, stack["transposed"])
+    return restored | {name: Restored.of(tensor) for name, tensor in left.items()}

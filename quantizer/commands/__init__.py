@@ -1,0 +1,1 @@
+"""One module for each command that has no package of its own."""

@@ -1,0 +1,73 @@
+"""Writes any readable checkpoint as plain floats."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from quantizer.checkpoint.header import FLOATS
+from quantizer.checkpoint.reader import matrices_of
+from quantizer.checkpoint.side_files import CARD, SOURCE_CARD, side_files
+from quantizer.core.errors import QuantizeError
+from quantizer.core.messages import natural_key, parse_size
+from quantizer.core.options import Options
+from quantizer.core.version import VERSION
+from quantizer.execution.executors import Workforce
+from quantizer.execution.units import cut_units
+from quantizer.formats.manifest import digest
+from quantizer.model.plain import plain_tensors
+from quantizer.planning.conversion import decode_tasks
+from quantizer.planning.plan import with_quantization
+from quantizer.planning.tasks import Convert, Slot, Task, copy_of, place
+from quantizer.verification import require_intact
+from quantizer.writer.finish import shard_checksums, write_side_files
+from quantizer.writer.shards import fill_shards, with_workforce
+from quantizer.writer.staging import Staging, check_output
+
+DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+
+
+def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, progress: bool) -> Path:
+    if dtype is not None and dtype not in DTYPES:
+        raise QuantizeError(f"unknown dtype {dtype!r}; choose {', '.join(DTYPES)}")
+    checkpoint = open_checkpoint(model)
+    check_output(output, checkpoint.store)
+    require_intact(checkpoint)
+    config = with_quantization(checkpoint.config, None)
+    if dtype:
+        for section in (config, config.get("text_config") or {}):
+            section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
+    tasks = list(_tasks(checkpoint, DTYPES[dtype] if dtype else _usual_dtype(checkpoint), widen=dtype == "float32"))
+    shards, units = place(tasks, parse_size(Options().shard_size)), cut_units(tasks, {})
+    files: dict[str, Path | bytes] = {file: checkpoint.store.path(file) for file in side_files(checkpoint)[0]}
+    if SOURCE_CARD in files:
+        files[CARD] = files.pop(SOURCE_CARD)
+    identity = {
+        "the source": digest(checkpoint.store.stamp()),
+        "an option": str(dtype),
+        "the version of nibblewise": VERSION,
+    }
+    with closing(Workforce(Options(device="cpu"))) as workforce, Staging(output, identity, overwrite).held() as staging:
+        if not staging.finished:
+            outcomes = fill_shards(checkpoint, shards, units, staging, with_workforce(workforce, staging), progress)
+            write_side_files(staging.files, shards, shard_checksums(shards, units, outcomes), config, files, {}, {})
+            staging.commit()
+    return output
+
+
+def _usual_dtype(checkpoint: Checkpoint) -> str:
+    """That of the largest unquantized tensor, which is the embedding."""
+    floats = [tensor for tensor in checkpoint.tensors.values() if tensor.encoding.label in FLOATS]
+    return max(floats, key=lambda tensor: tensor.weights).encoding.label if floats else "BF16"
+
+
+def _tasks(checkpoint: Checkpoint, dtype: str, widen: bool) -> Iterator[Task]:
+    for name, restored in sorted(plain_tensors(checkpoint).items(), key=lambda pair: natural_key(pair[0])):
+        tensor = restored.pieces[0]
+        if tensor.name != name or not tensor.is_plain:
+            yield from decode_tasks(name, restored, dtype)
+        elif widen and tensor.encoding.label in ("BF16", "F16") and tensor.weights:
+            (column,) = matrices_of(tensor.reshaped(tensor.weights, 1))
+            yield Convert("decode", column, None, {"weight": Slot(name, dtype, tensor.shape)})
+        else:
+            yield copy_of(tensor.parts["weight"])

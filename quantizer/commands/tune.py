@@ -1,0 +1,40 @@
+"""Tunes the kernels for one model and parallel layout, on one GPU."""
+
+import os
+from pathlib import Path
+
+from quantizer.checkpoint.checkpoint import open_checkpoint
+from quantizer.checkpoint.detection import quantization_config
+from quantizer.checkpoint.side_files import TUNING
+from quantizer.core.errors import QuantizeError
+from quantizer.core.progress import progress_bar
+from quantizer.execution.resources import parse_devices
+from quantizer.formats.plugin_config import PLUGIN_METHOD
+from quantizer.formats.tuning import add_tuning, read_tuning
+from quantizer.model.model import take_inventory
+from quantizer.tuning.shapes import shapes_of
+from schemes.kernels.device import uses_triton
+
+
+def run(
+    folder: Path, tp: int, expert_parallel: bool, device: str | None, most_rows: int, family: str | None
+) -> tuple[Path, int]:
+    """The file, and how many products were tuned."""
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise QuantizeError(f"{folder} must be a folder that can be written: the tuning is saved in it")
+    checkpoint = open_checkpoint(folder)
+    if quantization_config(checkpoint.config).get("quant_method") != PLUGIN_METHOD:
+        raise QuantizeError(f"{folder} is not in the plug-in layout, so it runs none of our kernels")
+    read_tuning(folder)
+    shapes, where = shapes_of(take_inventory(checkpoint, family), tp, expert_parallel), parse_devices(device)[0]
+    if not uses_triton(where):
+        raise QuantizeError("tuning needs the kind of GPU that will serve the model, and none is in use")
+    from quantizer.tuning.search import tune_shape
+
+    count = 0
+    for shape in progress_bar(shapes, desc="shapes"):
+        # Saved as it goes, so that an interruption loses one shape at most.
+        found = {problem.key: config for problem, config in tune_shape(shape, where, most_rows)}
+        add_tuning(folder, found)
+        count += len(found)
+    return folder / TUNING, count

@@ -1,0 +1,1 @@
+"""Errors, options, results and small helpers. Every other part may import these."""

@@ -1,0 +1,49 @@
+"""Numbers and lists in messages."""
+
+import logging
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from model_registry.patterns import compress
+
+from .errors import QuantizeError
+
+log = logging.getLogger("nibblewise")
+
+
+def size(count: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{count / factor:.{2 if unit == 'TB' else 1}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def parse_size(text: str | int) -> int:
+    """Bytes in `120GB`, `1.5 GiB` or `4096`."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    if not match or not float(match[1]):
+        raise QuantizeError(f"{text!r} is not a size; write it like 120GB or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    patterns = compress(names)
+    more = f" and {len(patterns) - most} more" if len(patterns) > most else ""
+    return ", ".join(patterns[:most]) + more
+
+
+def table(rows: Iterable[Iterable[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def natural_key(name: str) -> str:
+    """Sorts layer 2 before layer 10."""
+    return ".".join(map(_zero_filled, name.split(".")))
+
+
+@lru_cache(maxsize=4096)
+def _zero_filled(word: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), word)

@@ -1,0 +1,38 @@
+"""Finds and explains weights that are not numbers."""
+
+import torch
+from torch import Tensor
+
+from quantizer.checkpoint.reader import Reader, row_runs
+from quantizer.checkpoint.tensors import Matrix
+from quantizer.core.errors import BadWeights
+from schemes.codecs.scalar.values import holds_nan
+
+
+def has_non_finite(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.float8_e4m3fn:
+        return holds_nan(tensor)
+    if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not tensor.numel():
+        return False
+    return not bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+
+
+def bad_weights(reader: Reader, matrix: Matrix, scheme_name: str = "any scheme") -> BadWeights:
+    """Why arithmetic on this matrix gave no finite result."""
+    largest = 0.0
+    for start, stop in row_runs(matrix, 1 << 20):
+        rows = reader.rows(matrix, start, stop)
+        if has_non_finite(rows):
+            row, column = (~rows.isfinite()).nonzero()[0].tolist()
+            place = [matrix.first_row + start + row, column][:: -1 if matrix.transposed else 1]
+            position = place if matrix.index is None else [matrix.index, *place]
+            value = "NaN" if rows[row, column].isnan() else "Inf"
+            return BadWeights(
+                f"{matrix.tensor.name} holds {value} at {position}, in itself or its scale; the source is "
+                "damaged, so download it again"
+            )
+        largest = max(largest, float(rows.abs().max()))
+    return BadWeights(
+        f"{matrix.tensor.name} reaches {largest:.3g}, which is too large for {scheme_name}; "
+        f"pass --exclude '{matrix.name}'"
+    )

@@ -1,0 +1,95 @@
+"""Replays a bundle's whole encoding on the GPU as one graph.
+
+Launching forty kernels a matrix one by one takes Python longer than the GPU needs for them.
+"""
+
+import math
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantizer.checkpoint.reader import Arena
+
+Work = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+
+_MOST_GRAPHS = 32
+_WORTH_A_GRAPH = 3  # times seen
+_capturing = threading.Lock()  # Freeing cached memory is not allowed while any thread captures.
+
+
+class _Graph:
+    def __init__(self, work: Work, inputs: Mapping[str, Tensor], lane: "Lane") -> None:
+        self.inputs = {name: lane.buffer(name, tensor).copy_(tensor) for name, tensor in inputs.items()}
+        self.graph, self.places, end = torch.cuda.CUDAGraph(), {}, 0
+        # A plain run first, which compiles the kernels.
+        for name, tensor in work(self.inputs).items():
+            self.places[name], end = slice(end, end + tensor.nbytes), end + math.ceil(tensor.nbytes / 16) * 16
+        self.output = lane.buffer("output", torch.empty(end, dtype=torch.uint8, device="meta"))
+        with _capturing, torch.cuda.stream(lane.capture_stream):
+            torch.cuda.empty_cache()
+            self.graph.capture_begin(lane.pool, capture_error_mode="thread_local")
+            try:
+                for name, tensor in work(self.inputs).items():
+                    self.output[self.places[name]].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            except BaseException:
+                # A pool whose only graph is dropped cannot be used again.
+                lane.pool = torch.cuda.graph_pool_handle()
+                raise
+            finally:
+                self.graph.capture_end()
+
+
+class Lane:
+    """A stream with its buffers and graphs. Several threads take turns on one, between their reads and writes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        self.stream, self.capture_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._lock = threading.Lock()
+        self._buffers: dict[str, Tensor] = {}
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._seen: Counter[Hashable] = Counter()
+
+    def recurs(self, key: Hashable) -> bool:
+        """Counts one more sighting."""
+        self._seen[key] += 1
+        return self._seen[key] >= _WORTH_A_GRAPH
+
+    def forget(self) -> None:
+        """Frees what the graphs hold, when memory is short."""
+        with self._lock:
+            self.stream.synchronize()
+            self._graphs.clear()
+            self._buffers.clear()
+            self.pool = torch.cuda.graph_pool_handle()
+
+    def buffer(self, name: str, like: Tensor) -> Tensor:
+        """Shared by the lane's graphs, which never overlap."""
+        if name not in self._buffers or len(self._buffers[name]) < like.nbytes:
+            self._buffers[name] = torch.empty(1 << like.nbytes.bit_length(), dtype=torch.uint8, device=self.device)
+        return self._buffers[name][: like.nbytes].view(like.dtype).view(like.shape)
+
+    def run(self, key: Hashable, work: Work, inputs: Mapping[str, Tensor], arena: Arena) -> dict[str, np.ndarray]:
+        """The bytes of each result, which replace all that `arena` held.
+
+        `work` must do the same for the same key and shapes, and never wait.
+        """
+        key = key, *((name, tensor.dtype, tensor.shape) for name, tensor in inputs.items())
+        with self._lock:
+            if (graph := self._graphs.pop(key, None)) is None:
+                graph = _Graph(work, inputs, self)
+            self._graphs[key] = graph
+            if len(self._graphs) > _MOST_GRAPHS:
+                self.stream.synchronize()
+                self._graphs.popitem(last=False)
+            arena.reset()
+            host, data = arena.take(torch.uint8, tuple(graph.output.shape))
+            # As few calls as can be: each hands Python's lock to another thread, which is slow.
+            torch._foreach_copy_(list(graph.inputs.values()), list(inputs.values()), non_blocking=True)
+            graph.graph.replay()
+            host.copy_(graph.output)
+        return {name: data[place] for name, place in graph.places.items()}

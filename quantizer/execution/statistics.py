@@ -1,0 +1,154 @@
+"""What several units must share. Each statistic is a recipe that any worker can compute, with one result."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantizer.checkpoint.reader import Reader, row_runs
+from quantizer.checkpoint.tensors import Matrix
+from schemes.encoding import Guidance
+from schemes.importance import balance_for, floored
+
+from .checks import bad_weights, has_non_finite
+
+_RUN_WEIGHTS = 5 << 20
+_CACHED = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic(ABC):
+    key: str
+
+    @property
+    def files(self) -> set[str]:
+        return set()
+
+    @abstractmethod
+    def compute(self, reader: Reader, cache: "StatisticsCache") -> Tensor: ...
+
+
+class StatisticsCache:
+    """Shared by the threads of one device: the first to ask computes, and the others wait."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._results: OrderedDict[str, Future[Tensor]] = OrderedDict()
+
+    def get(self, statistic: Statistic, reader: Reader) -> Tensor:
+        mine: Future[Tensor] = Future()
+        with self._lock:
+            result = self._results.setdefault(statistic.key, mine)
+            self._results.move_to_end(statistic.key)
+            if len(self._results) > _CACHED:
+                self._results.popitem(last=False)
+        if result is mine:
+            try:
+                value = statistic.compute(reader, self)
+                reader.wait()  # Other threads use other streams.
+                mine.set_result(value)
+            except BaseException as error:
+                with self._lock:
+                    self._results.pop(statistic.key, None)
+                mine.set_exception(error)
+        return result.result()
+
+
+def _reduced(
+    reader: Reader, matrix: Matrix, reduce: Callable[[Tensor], Tensor], rows: int | None = None
+) -> Iterator[Tensor]:
+    for start, stop in row_runs(matrix, _RUN_WEIGHTS, stop=min(rows or matrix.rows, matrix.rows)):
+        result = reduce(reader.rows(matrix, start, stop))
+        if has_non_finite(result):
+            raise bad_weights(reader, matrix)
+        yield result
+
+
+def _files(matrices: tuple[Matrix, ...], *statistics: Statistic | None) -> set[str]:
+    return set().union(*(part.files for part in (*matrices, *statistics) if part))
+
+
+@dataclass(frozen=True, eq=False)
+class Peak(Statistic):
+    """The largest magnitude among fused matrices."""
+
+    matrices: tuple[Matrix, ...]
+
+    @property
+    def files(self) -> set[str]:
+        return _files(self.matrices)
+
+    def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
+        peaks = [peak for matrix in self.matrices for peak in _reduced(reader, matrix, lambda x: x.abs_().max())]
+        return torch.stack(peaks).max()
+
+
+@dataclass(frozen=True, eq=False)
+class Known(Statistic):
+    """Importance that needs no reading: it was measured, or comes from a norm."""
+
+    values: Tensor
+
+    def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
+        return floored(self.values.to(reader.device, torch.float32))
+
+
+@dataclass(frozen=True, eq=False)
+class OutputPower(Statistic):
+    """The importance of what these matrices' rows produce, multiplied together: gate and up, or value."""
+
+    matrices: tuple[Matrix, ...]
+    inputs: Statistic | None
+    # Each run of `head` rows feeds `repeat` heads of the next matrix.
+    head: int = 1
+    repeat: int = 1
+
+    @property
+    def files(self) -> set[str]:
+        return _files(self.matrices, self.inputs)
+
+    def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
+        inputs = cache.get(self.inputs, reader) if self.inputs else 1.0
+        powers = [
+            torch.cat(list(_reduced(reader, m, lambda x: x.square_().mul_(inputs).sum(1)))) for m in self.matrices
+        ]
+        product = torch.stack([floored(power) for power in powers]).prod(0)
+        return floored(product).view(-1, self.head).repeat_interleave(self.repeat, 0).flatten()
+
+
+@dataclass(frozen=True, eq=False)
+class Balance(Statistic):
+    """The column factors for matrices that share an input, from their first `rows` rows."""
+
+    matrices: tuple[Matrix, ...]
+    importance: Statistic | None
+    rows: int | None = None
+
+    @cached_property
+    def files(self) -> set[str]:
+        return _files(self.matrices, self.importance)
+
+    def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
+        sums = [s for m in self.matrices for s in _reduced(reader, m, lambda x: x.square_().sum(0), self.rows)]
+        power = torch.stack(sums).sum(0)
+        return balance_for(cache.get(self.importance, reader) if self.importance else torch.ones_like(power), power)
+
+
+class Guide(NamedTuple):
+    importance: Statistic | None = None
+    balance: Statistic | None = None
+    peak: Statistic | None = None
+
+    @property
+    def files(self) -> set[str]:
+        return _files((), *self)
+
+    def resolve(self, reader: Reader, cache: StatisticsCache) -> Guidance:
+        return Guidance(*(cache.get(statistic, reader) if statistic else None for statistic in self))

@@ -1,0 +1,1 @@
+"""Our own versioned files, each with its schema. docs/formats.md describes them."""

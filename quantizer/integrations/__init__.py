@@ -1,0 +1,1 @@
+"""Adapters that serve our outputs in other programs."""

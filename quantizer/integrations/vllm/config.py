@@ -1,0 +1,75 @@
+"""What `quant_method: nibblewise` selects."""
+
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from quantizer.checkpoint.side_files import TUNING
+from quantizer.formats.plugin_config import PLUGIN_METHOD, read_plugin_config
+from quantizer.formats.tuning import tuned_for_this_card
+from schemes.builtin.fp8 import FP8_BLOCK
+from schemes.kernels.configs import use_tuned
+
+from . import native_fp8
+from .experts import PackedExpertsMethod
+from .linear import PackedLinearMethod
+from .served import Served
+
+
+@register_quantization_config(PLUGIN_METHOD)
+class NibblewiseConfig(QuantizationConfig):
+    def __init__(self, raw: dict[str, Any]) -> None:
+        super().__init__()
+        self._served = Served(read_plugin_config(raw))
+        self._looked_for_tuning = False
+
+    @classmethod
+    def get_name(cls) -> str:
+        return PLUGIN_METHOD
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "NibblewiseConfig":
+        return cls(config)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        self._load_tuning()
+        if isinstance(layer, RoutedExperts):
+            if not (schemes := self._served.experts(prefix)):
+                return None
+            all_fp8 = len(schemes) == 3 * layer.global_num_experts and set(schemes.values()) == {FP8_BLOCK}
+            if all_fp8 and native_fp8.serves_experts(layer):
+                return native_fp8.CountedFp8Experts(layer, self._served)
+            return PackedExpertsMethod(layer.moe_config, schemes, self._served)
+        if not isinstance(layer, LinearBase):
+            return None
+        if (scheme := self._served.linear(prefix)) is None:
+            return UnquantizedLinearMethod()
+        if scheme == FP8_BLOCK and native_fp8.serves_linear(layer):
+            return native_fp8.CountedFp8Linear(self._served)
+        return PackedLinearMethod(scheme, self._served)
+
+    def _load_tuning(self) -> None:
+        """In the worker, which knows its card."""
+        if not self._looked_for_tuning:
+            self._looked_for_tuning = True
+            model = get_current_vllm_config().model_config
+            if raw := get_hf_file_to_dict(TUNING, model.model, model.revision):
+                use_tuned(tuned_for_this_card(raw))

@@ -1,0 +1,1 @@
+"""Runs a checkpoint in transformers, with one layer in memory at a time."""

@@ -1,0 +1,166 @@
+"""Passes every sequence through a layer while it is loaded.
+
+Models hand all sorts of state from layer to layer, so each batch goes through the model's own `forward`, in
+a thread that pauses at every layer. The calling thread runs the layers; only one thread works at a time.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.core.errors import QuantizeError
+from quantizer.core.progress import progress_bar
+
+from .skeleton import Skeleton
+
+_BATCH_TOKENS, _MOST_BATCHES = 2048, 48
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+# Entered while a layer is loaded, around the passage of all batches through it.
+Observer = Callable[[int, nn.Module], AbstractContextManager[Any]]
+
+
+class Call(NamedTuple):
+    layer: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return type(self.layer).forward(self.layer, *self.args, **self.kwargs)
+
+
+class _Abandoned(BaseException):
+    """Unwinds a paused forward."""
+
+
+class _Passage(threading.Thread):
+    """One batch on its way through the model."""
+
+    def __init__(self, forward: Callable[[], Any]) -> None:
+        super().__init__(daemon=True)
+        self._forward = forward
+        self._stops: SimpleQueue[Any] = SimpleQueue()
+        self._answers: SimpleQueue[Any] = SimpleQueue()
+        self.start()
+        self.at = self._next_stop()
+
+    def run(self) -> None:
+        try:
+            with torch.no_grad():
+                self._stops.put(self._forward())
+        except BaseException as error:
+            self._stops.put(error)
+
+    def pause(self, call: Call) -> Any:
+        self._stops.put(call)
+        if isinstance(answer := self._answers.get(), _Abandoned):
+            raise answer
+        return answer
+
+    def _next_stop(self) -> Any:
+        if isinstance(stop := self._stops.get(), BaseException):
+            raise stop
+        return stop
+
+    def resume(self, answer: Any) -> None:
+        self._answers.put(answer)
+        self.at = self._next_stop()
+
+    def abandon(self) -> None:
+        self._answers.put(_Abandoned())
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+def _pausing(layer: nn.Module) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        passage = threading.current_thread()
+        assert isinstance(passage, _Passage)
+        return passage.pause(Call(layer, args, kwargs))
+
+    return forward
+
+
+def choose_dtype(checkpoint: Checkpoint, device: torch.device, name: str | None) -> torch.dtype:
+    """Float32, unless a layer in it would crowd the card."""
+    if name is not None:
+        if name not in _DTYPES:
+            raise QuantizeError(f"unknown dtype {name!r}; choose {', '.join(_DTYPES)}")
+        return _DTYPES[name]
+    layer = sum(tensor.weights for tensor in checkpoint.tensors.values()) / (checkpoint.count("num_hidden_layers") or 1)
+    return torch.bfloat16 if device.type == "cuda" and layer * 4 > 5 << 30 else torch.float32
+
+
+class Runner:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, progress: bool) -> None:
+        self.skeleton, self.progress = Skeleton(checkpoint, device, dtype), progress
+        self.vocabulary = int(self.skeleton.model.get_input_embeddings().num_embeddings)
+        self._output_kind: Any = None
+        self.batch: slice = slice(0)  # the sequences that are in the layer now
+
+    def hidden_states(
+        self,
+        tokens: Tensor,
+        observer: Observer | None = None,
+        keep: slice = slice(None),
+        run: Callable[[Call], Any] = Call.run,
+        label: str = "layers",
+    ) -> Tensor:
+        """What reaches the head at the positions `keep`, on the CPU."""
+        skeleton = self.skeleton
+        if int(tokens.max()) >= self.vocabulary:
+            raise QuantizeError(f"the tokenizer gives id {int(tokens.max())}, beyond the model's {self.vocabulary}")
+        size = max(_BATCH_TOKENS // tokens.shape[1], -(-len(tokens) // _MOST_BATCHES), 1)
+        passages: dict[int, _Passage] = {}
+        with ExitStack() as stack, torch.no_grad():
+            stack.enter_context(skeleton.loaded(skeleton.decoder, without=skeleton.layers))
+            for layer in skeleton.layers:
+                stack.enter_context(replaced_forward(layer, _pausing(layer)))
+            for first in range(0, len(tokens), size):
+                passages[first] = _Passage(self._forward(tokens[first : first + size], keep))
+                stack.callback(passages[first].abandon)
+            bar = stack.enter_context(progress_bar(total=len(skeleton.layers), desc=label, shown=self.progress))
+            while isinstance(passages[0].at, Call):
+                layer = passages[0].at.layer
+                index = list(skeleton.layers).index(layer)
+                with skeleton.loaded(layer), observer(index, layer) if observer else nullcontext():
+                    for first, passage in passages.items():
+                        self.batch = slice(first, first + size)
+                        passage.resume(run(passage.at))
+                bar.update()
+        return torch.cat([passage.at for passage in passages.values()])
+
+    def _forward(self, tokens: Tensor, keep: slice) -> Callable[[], Tensor]:
+        def forward() -> Tensor:
+            output = self.skeleton.model.base_model(input_ids=tokens.to(self.skeleton.device), use_cache=False)
+            self._output_kind = type(output)
+            return output.last_hidden_state[:, keep].to("cpu", copy=True)
+
+        return forward
+
+    @contextmanager
+    def head(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Turns hidden states [positions, width] into float32 logits, with the model's own scaling or capping."""
+        model = self.skeleton.model
+
+        def logits(hidden: Tensor) -> Tensor:
+            output = self._output_kind(last_hidden_state=hidden[None].to(self.skeleton.device))
+            with replaced_forward(model.base_model, lambda *_, **__: output):
+                ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.skeleton.device)
+                return model(input_ids=ids, use_cache=False).logits[0].float()
+
+        with self.skeleton.loaded(model.get_output_embeddings()):
+            yield logits

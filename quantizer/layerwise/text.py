@@ -1,0 +1,106 @@
+"""From a text file to chunks of tokens, by llama.cpp's protocol."""
+
+import hashlib
+import io
+import zipfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from torch import Tensor
+
+from quantizer.checkpoint.checkpoint import read_json
+from quantizer.checkpoint.hub_calls import hub_call
+from quantizer.checkpoint.store import Store
+from quantizer.core.errors import QuantizeError
+
+# The copy of WikiText-2 raw (Merity et al., 2016; CC BY-SA) that llama.cpp's own script fetches.
+WIKITEXT_REPO, WIKITEXT_ARCHIVE = "ggml-org/ci", "wikitext-2-raw-v1.zip"
+WIKITEXT_MEMBER = "wikitext-2-raw/wiki.test.raw"
+WIKITEXT_SHA256 = "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08"
+_PASS_A_TEXT = "pass --text FILE, such as wiki.test.raw from WikiText-2 raw"
+
+
+def fetch_wikitext() -> bytes:
+    download = partial(hf_hub_download, WIKITEXT_REPO, WIKITEXT_ARCHIVE, repo_type="dataset")
+    try:
+        path = Path(str(hub_call(WIKITEXT_REPO, download, attempts=1)))
+        with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive, archive.open(WIKITEXT_MEMBER) as member:
+            data = member.read(1 << 24)
+    except (QuantizeError, zipfile.BadZipFile, KeyError) as error:
+        raise QuantizeError(
+            f"WikiText-2 could not be fetched ({str(error).partition(';')[0]}); {_PASS_A_TEXT}"
+        ) from error
+    if hashlib.sha256(data).hexdigest() != WIKITEXT_SHA256:
+        raise QuantizeError(f"the WikiText-2 from {WIKITEXT_REPO} has the wrong SHA-256 hash; {_PASS_A_TEXT}")
+    return data
+
+
+def clean_text(data: bytes, name: str) -> str:
+    """Without a byte-order mark, Windows line ends or the final newline."""
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise QuantizeError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+class Tokenizer:
+    """tokenizer.json alone: it reproduces llama.cpp's ids, and runs no code from the checkpoint."""
+
+    def __init__(self, store: Store) -> None:
+        try:
+            import tokenizers
+        except ImportError as error:
+            raise QuantizeError("this needs tokenizers; install nibblewise with its `eval` extra") from error
+        if "tokenizer.json" not in store.files:
+            raise QuantizeError(f"{store.name} has no tokenizer.json; copy one into it")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(store.path("tokenizer.json").read_text("utf-8-sig"))
+        except Exception as error:
+            raise QuantizeError(f"the tokenizer.json of {store.name} cannot be read ({error})") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True
+        self.settings = read_json(store, "tokenizer_config.json") if "tokenizer_config.json" in store.files else {}
+        self.bos = self._added_bos()
+
+    def _added_bos(self) -> int | None:
+        marked = self._tokenizer.encode("a")
+        if marked.special_tokens_mask[-1:] == [1] or self.settings.get("add_eos_token"):
+            raise QuantizeError("this tokenizer appends an end token, which llama.cpp's protocol rejects")
+        if marked.special_tokens_mask[:1] == [1]:
+            return int(marked.ids[0])
+        token: Any = self.settings.get("bos_token")
+        token = token.get("content") if isinstance(token, dict) else token
+        return self._tokenizer.token_to_id(token) if self.settings.get("add_bos_token") and token else None
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size(with_added_tokens=False))
+
+    def ids(self, text: str) -> list[int]:
+        return [*([] if self.bos is None else [self.bos]), *self._tokenizer.encode(text, add_special_tokens=False).ids]
+
+    def chunks(self, ids: list[int], context: int) -> Tensor:
+        """The remainder is dropped, and BOS replaces each chunk's first token."""
+        chunks = torch.tensor(ids[: len(ids) // context * context], dtype=torch.long).view(-1, context)
+        if self.bos is not None:
+            chunks[:, 0] = self.bos
+        return chunks
+
+
+def text_chunks(store: Store, text: str | Path | None, context: int, count: int | None) -> Tensor:
+    if context < 4 or (count is not None and count < 1):
+        raise QuantizeError("--context must be at least 4, and --chunks at least 1")
+    tokenizer = Tokenizer(store)
+    data = fetch_wikitext() if text is None else Path(text).expanduser().read_bytes()
+    ids = tokenizer.ids(clean_text(data, str(text)))
+    if len(ids) < 2 * context:
+        raise QuantizeError(
+            f"{text} has {len(ids)} tokens, and a context of {context} needs at least {2 * context}; "
+            "pass a longer text or a smaller --context"
+        )
+    return tokenizer.chunks(ids, context)[:count]

@@ -1,0 +1,67 @@
+"""What a layout must say, and the limits that stock vLLM's layouts share."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
+
+from quantizer.core.messages import size
+from quantizer.model.model import Group, Inventory
+from schemes import Scheme
+from schemes.builtin.fp8 import FP8_BLOCK
+
+
+class Layout(ABC):
+    name: str
+    needs_plugin = False
+
+    @abstractmethod
+    def serves(self, scheme: Scheme) -> bool: ...
+
+    @abstractmethod
+    def config(self, inventory: Inventory) -> dict[str, Any]:
+        """The `quantization_config`."""
+
+    def suffix(self, scheme: Scheme, suffix: str) -> str:
+        """The name on disk of one of the scheme's tensors."""
+        return suffix
+
+    def group_refusal(self, group: Group) -> str | None:
+        return None
+
+    def refusal(self, inventory: Inventory) -> str | None:
+        return next(filter(None, (self.group_refusal(group) for group in inventory.groups if group.held)), None)
+
+
+class StandardLayout(Layout):
+    def group_refusal(self, group: Group) -> str | None:
+        assert group.held is not None
+        if not self.serves(group.held):
+            return f"{self.name} has no way to describe {group.held.name} ({group.name})"
+        if group.target.rule.plugin_only:
+            return f"stock vLLM cannot build {group.name} quantized"
+        if group.held != FP8_BLOCK:
+            return None
+        matrices = [member.matrix for member in group.members]
+        edges = [(matrix.name, matrix.rows) for matrix in matrices[:-1]]
+        if group.target.expert is not None and group.target.rule.part == "down":
+            edges = [(group.name, matrices[0].columns)]
+        for name, length in edges:
+            if length % 128:
+                return f"stock vLLM takes no block FP8 whose fused part ends on a ragged block ({name}: {length})"
+        return None
+
+    def refusal(self, inventory: Inventory) -> str | None:
+        return super().refusal(inventory) or next(filter(None, map(_mixed, inventory.expert_layers().values())), None)
+
+
+def _mixed(groups: list[Group]) -> str | None:
+    counts = Counter(group.held for group in groups)
+    if len(counts) == 1:
+        return None
+    cost = sum(group.bytes_in(group.source_scheme) - group.bytes_in(group.held) for group in groups)
+    prefix = groups[0].target.place.prefix
+    return (
+        f"stock vLLM needs one scheme for all routed experts of a layer, and {prefix[:-1]} mixes "
+        f"{' and '.join(scheme.name if scheme else 'kept ones' for scheme in counts)} "
+        f"(keeping them all, with --exclude '{prefix}*experts.*', would add {size(cost)})"
+    )

@@ -1,0 +1,72 @@
+"""The layout that stock vLLM and transformers read through the compressed-tensors library."""
+
+from collections import defaultdict
+from typing import Any
+
+from model_registry.classifier import Target
+from quantizer.model.model import Inventory
+from schemes import Scheme
+from schemes.builtin.fp8 import FP8_BLOCK, FP8_CHANNEL
+from schemes.builtin.mxfp4 import MXFP4
+from schemes.builtin.nvfp4 import NVFP4
+
+from .base import StandardLayout
+from .names import module_patterns, unquantized_modules
+
+
+def _numbers(bits: int, strategy: str, dynamic: bool = False, **more: Any) -> dict[str, Any]:
+    return {"num_bits": bits, "type": "float", "symmetric": True, "dynamic": dynamic, "strategy": strategy, **more}
+
+
+# FP8 declares dynamic activations because vLLM has no weight-only path for FP8 experts.
+_GROUPS: dict[Scheme, dict[str, Any]] = {
+    MXFP4: {
+        "format": "mxfp4-pack-quantized",
+        "weights": _numbers(4, "group", group_size=32, scale_dtype="torch.uint8"),
+        "input_activations": None,
+    },
+    NVFP4: {
+        "format": "nvfp4-pack-quantized",
+        "weights": _numbers(4, "tensor_group", group_size=16, scale_dtype="torch.float8_e4m3fn"),
+        "input_activations": None,
+    },
+    FP8_BLOCK: {
+        "format": "float-quantized",
+        "weights": _numbers(8, "block", block_structure=[128, 128]),
+        "input_activations": _numbers(8, "group", dynamic=True, group_size=128),
+    },
+    FP8_CHANNEL: {
+        "format": "float-quantized",
+        "weights": _numbers(8, "channel"),
+        "input_activations": _numbers(8, "token", dynamic=True),
+    },
+}
+
+
+class CompressedTensors(StandardLayout):
+    name = "compressed-tensors"
+
+    def serves(self, scheme: Scheme) -> bool:
+        return scheme in _GROUPS
+
+    def config(self, inventory: Inventory) -> dict[str, Any]:
+        targets: dict[Scheme, list[Target]] = defaultdict(list)
+        for group in inventory.groups:
+            if group.held:
+                targets[group.held] += [member.target for member in group.members]
+        groups = [
+            {"targets": module_patterns(inventory, targets[scheme]), **entry}
+            for scheme, entry in _GROUPS.items()
+            if scheme in targets
+        ]
+        formats = {group["format"] for group in groups}
+        # vLLM takes a Kimi K3 that is labelled MXFP4 as a whole to have nothing quantized but its routed experts.
+        if {target.expert is None for target in targets.get(MXFP4, ())} == {True, False}:
+            formats.add("mixed-precision")
+        return {
+            "quant_method": "compressed-tensors",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": unquantized_modules(inventory),
+        }

@@ -1,0 +1,57 @@
+"""Regular expressions that match a set of modules under the checkpoint's names and the server's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from model_registry.classifier import Target, module_name
+from quantizer.model.model import Inventory
+
+
+def _entry(pattern: str) -> str:
+    """From 0.35 on, vLLM renames the dotted names that it finds in a pattern, also those that are its own already."""
+    return "re:" + pattern.replace(r"\.", "[.]")
+
+
+def _spellings(target: Target) -> set[str]:
+    """Within a layer, as regular expressions."""
+    names = {target.place.rest, *target.server_names}
+    if target.rule.role != "routed_expert":
+        return set(map(re.escape, names))
+    # Stock vLLM asks about the layer's module, or about expert 0 under either spelling of its projections.
+    blocks = {re.sub(r"(\.\d+)?\.[^.]+$", "", target.place.rest), *target.rule.server}
+    return {re.escape(block) + r"(?:\.\d+\.\w+|\.(?:gate_up|down)_proj)?" for block in blocks}
+
+
+def module_patterns(inventory: Inventory, targets: Iterable[Target]) -> list[str]:
+    """`re:` entries for modules that lie in a stack of layers."""
+    family = inventory.family
+    offset = inventory.checkpoint.count("num_hidden_layers") or 0
+    rests: dict[tuple[str, int], set[str]] = defaultdict(set)
+    kinds = {(t.place.prefix, t.rule, t.place.rest if t.expert is None else ""): t for t in targets}
+    for target in kinds.values():
+        stack, layer = target.place.stack or "", target.place.layer
+        rests[stack, layer] |= _spellings(target)
+        if stack == "mtp" and family.mtp_continues_layers:
+            rests["layers", offset + layer] |= _spellings(target)
+    layers: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for (stack, layer), names in sorted(rests.items()):
+        layers[stack, "|".join(sorted(names))].append(layer)
+    return [
+        _entry(
+            rf"(?:{'|'.join(map(re.escape, family.prefixes[stack]))})\.(?:{'|'.join(map(str, numbers))})"
+            rf"\.(?:mtp_block\.)?(?:{names})$"
+        )
+        for (stack, names), numbers in layers.items()
+    ]
+
+
+def unquantized_modules(inventory: Inventory) -> list[str]:
+    """Exact checkpoint names, which every reader understands, then patterns for the server's names."""
+    kept = {m.matrix.name: m.target for group in inventory.groups if not group.held for m in group.members}
+    for tensor, target in inventory.ungrouped():
+        if len(tensor.shape) > 1 and tensor.name.endswith(".weight"):
+            kept[module_name(tensor.name)] = target
+    exact = [name for name, target in kept.items() if target.expert is None and target.role != "embedding"]
+    in_layers = [target for target in kept.values() if target.place.stack]
+    return [*dict.fromkeys(["lm_head", *exact]), _entry(r".*\.lm_head$"), *module_patterns(inventory, in_layers)]

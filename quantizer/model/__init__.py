@@ -1,0 +1,1 @@
+"""A checkpoint read through its family: fused groups and parallel geometry."""

@@ -1,0 +1,149 @@
+"""What a checkpoint holds: fused groups of matrices that could be quantized, and everything else."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from model_registry.classifier import Classifier, Target, module_name
+from model_registry.family import Family, built_in, find_family, load_family
+from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.checkpoint.header import FLOATS
+from quantizer.checkpoint.mlx import CONVOLUTION, is_mlx
+from quantizer.checkpoint.stacks import split
+from quantizer.checkpoint.tensors import Logical, Matrix
+from quantizer.core.errors import QuantizeError
+from quantizer.core.messages import natural_key, some
+from schemes import Scheme
+
+
+class Member(NamedTuple):
+    matrix: Matrix
+    target: Target
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """Matrices that the server multiplies as one, and that therefore share a scheme."""
+
+    members: list[Member]
+    asked: Scheme | None = None  # None is "keep"
+    held: Scheme | None = None  # its format in the output; None is plain floats
+    decoded: bool = False  # kept, but as plain floats even if a layout could hold its source format
+
+    @property
+    def target(self) -> Target:
+        return self.members[0].target
+
+    @property
+    def name(self) -> str:
+        return self.members[0].matrix.name
+
+    @property
+    def weights(self) -> int:
+        return sum(member.matrix.weights for member in self.members)
+
+    @property
+    def source_scheme(self) -> Scheme | None:
+        """The scheme that the source already holds all of it in."""
+        first = self.members[0].matrix.encoding.scheme
+        same = first and all(m.encoding.scheme == first and m.starts_on_a_block for m, _ in self.members)
+        return first if same else None
+
+    @property
+    def wanted(self) -> Scheme | None:
+        """Its format in the output, if the layout allows."""
+        return self.asked or (None if self.decoded else self.source_scheme)
+
+    def bytes_in(self, scheme: Scheme | None) -> int:
+        if scheme is None:
+            return sum(m.weights * max(m.encoding.bits, 16) // 8 for m, _ in self.members)
+        return sum(scheme._bytes(m.rows, m.columns) for m, _ in self.members)
+
+
+@dataclass(eq=False)
+class Inventory:
+    checkpoint: Checkpoint
+    family: Family
+    classify: Classifier
+    targets: dict[str, Target] = field(default_factory=dict)  # by logical tensor, in natural order
+    groups: list[Group] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def expert_layers(self) -> dict[str, list[Group]]:
+        layers = defaultdict(list)
+        for group in self.groups:
+            if group.target.expert is not None:
+                layers[group.target.place.prefix].append(group)
+        return layers
+
+    def expert_counts(self) -> dict[str, int]:
+        return {prefix: len({g.target.expert for g in groups}) for prefix, groups in self.expert_layers().items()}
+
+    def ungrouped(self) -> list[tuple[Logical, Target]]:
+        """The tensors that are never quantized."""
+        grouped = {member.matrix.tensor.name for group in self.groups for member in group.members}
+        return [(self.checkpoint.tensors[name], target) for name, target in self.targets.items() if name not in grouped]
+
+
+def take_inventory(checkpoint: Checkpoint, family_file: str | Path | None = None) -> Inventory:
+    known = load_family(Path(family_file).expanduser()) if family_file else find_family(checkpoint.config)
+    family = known or built_in("decoder")
+    classify = Classifier(family, checkpoint.tensors, checkpoint.count("num_hidden_layers"))
+    inventory = Inventory(checkpoint, family, classify, notes=list(checkpoint.notes))
+    fused: dict[object, list[Member]] = defaultdict(list)
+    for name in sorted(checkpoint.tensors, key=natural_key):
+        tensor = checkpoint.tensors[name]
+        target = inventory.targets[name] = classify(module_name(name))
+        for member in _members(tensor, target, classify):
+            fused[member.target.fused_key].append(member)
+    for members in fused.values():
+        members.sort(key=lambda member: member.target.rule.position)
+        _check_siblings(members)
+        inventory.groups.append(Group(members))
+    unknown = [name for name, target in inventory.targets.items() if target.rule.role == "unknown"]
+    # MLX renames some families' tensors and shifts their norms, and only Qwen3.5's changes can be undone.
+    shifted = family.norm_offset and not any(name.endswith(CONVOLUTION) for name in inventory.targets)
+    if known and not family_file and (unknown or shifted) and is_mlx(checkpoint.tensors):
+        raise QuantizeError(
+            f"this is an MLX conversion of {family.title}, whose names or norms differ from the original's in ways "
+            "that cannot be told from its files; use the original BF16 or FP8 checkpoint"
+        )
+    if known is None:
+        model_type = checkpoint.config.get("model_type")
+        inventory.notes.append(f"the architecture {model_type!r} is unknown, so generic rules apply")
+    if unknown := [name for name in unknown if inventory.targets[name].role == "unknown"]:
+        inventory.notes.append(
+            f"not recognised and left alone: {some(unknown, 24)}; `quantize inspect` drafts a --family file"
+        )
+    return inventory
+
+
+def _members(tensor: Logical, target: Target, classify: Classifier) -> list[Member]:
+    rule = target.rule
+    numeric = not tensor.is_plain or tensor.encoding.label in FLOATS
+    if rule.quantize == "never" or target.place.stack is None or not numeric or not tensor.weights:
+        return []
+    if rule.split and len(tensor.shape) == 3:
+        matrices = split(tensor, [target.place.prefix + part for part in rule.split], rule.transposed)
+        return [Member(matrix, classify(matrix.name)) for matrix in matrices]
+    if not tensor.name.endswith(".weight") and not rule.split:
+        return []
+    if len(tensor.shape) != 2 or rule.split:
+        raise QuantizeError(
+            f"{tensor.name} has the shape {list(tensor.shape)}, where its family expects "
+            f"{'stacked experts' if rule.split else 'a matrix'}; describe the model with --family"
+        )
+    return [Member(Matrix(module_name(tensor.name), tensor.shape[0], tensor.shape[1], tensor), target)]
+
+
+def _check_siblings(members: list[Member]) -> None:
+    first = members[0].matrix
+    for matrix, _ in members[1:]:
+        if matrix.columns != first.columns:
+            raise QuantizeError(
+                f"{first.name} and {matrix.name} share an input, but are {first.columns} and {matrix.columns} "
+                "wide; the checkpoint is damaged, or needs a --family file"
+            )
+    if len({matrix.name for matrix, _ in members}) < len(members):
+        raise QuantizeError(f"{first.name} is stored both stacked and by itself; remove the stale shard")

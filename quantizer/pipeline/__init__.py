@@ -1,0 +1,1 @@
+"""A quantization run. `stages` lists its steps in order."""

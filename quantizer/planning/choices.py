@@ -1,0 +1,124 @@
+"""Applies the recipe, then `--set`, then `--exclude`. The last that matches a fused group decides it."""
+
+import fnmatch
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from model_registry.classifier import Target, module_name
+from model_registry.rules import FEED_FORWARD, ROLES
+from quantizer.core.errors import QuantizeError
+from quantizer.core.messages import some
+from quantizer.core.options import Options
+from quantizer.model.model import Group, Inventory, Member
+from schemes import IQ4_NL, Scheme, get_scheme
+
+from .recipes import Recipe, with_codebook
+
+_ALIASES = {
+    "experts": ("routed_expert",),
+    "routed_experts": ("routed_expert",),
+    "shared_experts": ("shared_expert",),
+    "mlp": ("dense_mlp",),
+    "feed_forward": FEED_FORWARD,
+}
+
+
+@dataclass
+class _Choice:
+    flag: str | None  # None for the recipe's own
+    roles: tuple[str, ...]
+    glob: Callable[[str], object] | None
+    scheme: Scheme | None
+    used: bool = False
+
+    def names(self, tensor: str, target: Target) -> bool:
+        if self.glob is None:
+            return target.role in self.roles
+        return bool(self.glob(tensor) or self.glob(module_name(tensor)))
+
+    def takes(self, member: Member) -> bool:
+        matrix, target = member
+        if self.glob is None:
+            return target.role in self.roles and (target.rule.quantize == "by_role" or self.scheme is None)
+        stacked = matrix.index is not None
+        return self.names(matrix.tensor.name, target) or (stacked and self.names(f"{matrix.name}.weight", target))
+
+
+def _choice(flag: str | None, selector: str, scheme: Scheme | None) -> _Choice:
+    role = selector.strip().lower().replace("-", "_")
+    if role in ROLES or role in _ALIASES:
+        return _Choice(flag, _ALIASES.get(role, (role,)), None, scheme)
+    return _Choice(flag, (), re.compile(fnmatch.translate(selector.strip())).match, scheme)
+
+
+def _choices(recipe: Recipe, options: Options) -> list[_Choice]:
+    named: list[Scheme] = []
+
+    def scheme_of(name: str) -> Scheme | None:
+        word = name.strip().lower()
+        if word == "keep":
+            return None
+        named.append(get_scheme(recipe.main if word == "same" else name))
+        return with_codebook(named[-1], options.codebook)
+
+    excluded = [options.exclude] if isinstance(options.exclude, str) else options.exclude
+    choices = [_choice(None, role, scheme_of(name)) for role, name in recipe.roles.items()]
+    choices += [_choice(f"--set {key}={name}", key, scheme_of(name)) for key, name in options.set.items()]
+    choices += [_choice(f"--exclude {pattern}", pattern, None) for pattern in excluded]
+    if options.codebook is not None and all(scheme.values != IQ4_NL for scheme in named):
+        raise QuantizeError(f"--codebook replaces the table of mxfp4_16 and its kin; {recipe.name} has none to replace")
+    return choices
+
+
+def choose_schemes(inventory: Inventory, recipe: Recipe, options: Options) -> set[Group]:
+    """Sets what each group is asked to be, and returns the groups that a flag decided."""
+    choices = _choices(recipe, options)
+    flagged, dragged = set(), []
+    for group in inventory.groups:
+        last = []
+        for member in group.members:
+            taken = [index for index, choice in enumerate(choices) if choice.takes(member)]
+            for index in taken:
+                choices[index].used = True
+            last.append(taken[-1] if taken else -1)
+        if max(last) < 0:
+            continue
+        winner = choices[max(last)]
+        group.asked = winner.scheme
+        if winner.flag:
+            flagged.add(group)
+        own = [choices[index].scheme if index >= 0 else None for index in last]
+        dragged += [m.matrix.name for m, scheme in zip(group.members, own, strict=True) if scheme != group.asked]
+    for choice in choices:
+        if choice.flag and not choice.used:
+            _check_unused(choice, inventory)
+    if dragged:
+        inventory.notes.append(f"vLLM fuses {some(dragged)} with matrices that you named, so they follow those")
+    return flagged
+
+
+def _check_unused(choice: _Choice, inventory: Inventory) -> None:
+    named = [name for name, target in inventory.targets.items() if choice.names(name, target)]
+    if not named:
+        roles = ", ".join(sorted({target.role for target in inventory.targets.values()}))
+        raise QuantizeError(
+            f"{choice.flag} matches nothing; this model's roles are {roles}, and a glob must match a whole "
+            "name, like '*.layers.0.*' (`quantize inspect` lists the names)"
+        )
+    if choice.scheme is not None:
+        raise QuantizeError(
+            f"{choice.flag} matches only tensors that must stay unquantized or that no rule describes "
+            f"({some(named, 3)}); drop it, or describe them with --family"
+        )
+
+
+def check_widths(inventory: Inventory) -> None:
+    for group in inventory.groups:
+        matrix = group.members[0].matrix
+        if group.asked and matrix.columns % group.asked._column_multiple:
+            pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", matrix.name)
+            raise QuantizeError(
+                f"{matrix.tensor.name} is {matrix.columns} wide, and {group.asked.name} needs a multiple of "
+                f"{group.asked._column_multiple}; pass --exclude '{pattern}' or --set '{pattern}=fp8_channel'"
+            )

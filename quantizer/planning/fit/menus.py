@@ -1,0 +1,113 @@
+"""What is chosen as one, which schemes it may take, and the error that each would cause."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from quantizer.layouts import Layout
+from quantizer.model.model import Group, Inventory
+from schemes import Scheme
+from schemes.codecs.scalar import reference
+from schemes.encoding import Guidance, encode
+
+from .allocate import Offer
+
+# With no measurement: a layer's parts matter about equally, however many weights each has (docs/fit.md).
+_BY_ROLE = {"routed_expert": 2.0, "dense_mlp": 1.5, "shared_expert": 0.7, "attention": 1.0, "linear_attention": 1.0}
+_OUTPUT_SIDE = 0.6
+# Balancing and rotation lower the output error at the same weight error.
+_UNROTATED = 1.3
+# Times the layer's mean. Among many experts, that is common and follows the sample, so it must also be a large share.
+_OUTSTANDING, _MOST_COMPARED = 2, 64
+
+Item = list[Group]
+Sizer = Callable[[Group, Scheme | None], float]
+
+
+@cache
+def typical_error(scheme: Scheme) -> float:
+    weights = torch.randn(128, 512, generator=torch.Generator().manual_seed(0))
+    errors = encode(scheme, weights.clone(), Guidance(), reference).row_errors
+    return float(f"{errors.square().sum() / weights.square().sum():.2g}") * (1 if scheme.rotated else _UNROTATED)
+
+
+def items_of(inventory: Inventory, decided: Collection[Group], apart: Collection[Group] | None) -> list[Item]:
+    """Each fused group, and each layer's routed experts together.
+
+    With `apart`, a layer's experts are four items: those and the others, and of each the down projections and the rest.
+    """
+    items: dict[object, Item] = defaultdict(list)
+    for group in inventory.groups:
+        target, by_role = group.target, all(target.rule.quantize == "by_role" for _, target in group.members)
+        if group not in decided and by_role and target.role in _BY_ROLE:
+            together = target.place.prefix, None if apart is None else (group in apart, target.rule.part == "down")
+            items[group if target.expert is None else together].append(group)
+    return list(items.values())
+
+
+def outstanding_experts(inventory: Inventory, measured: Mapping[str, float]) -> set[Group]:
+    """Those that matter far more than their layer's others, as one does that every token visits."""
+    found = set()
+    for groups in inventory.expert_layers().values():
+        sums: dict[int | None, float] = defaultdict(float)
+        for group in groups:
+            sums[group.target.expert] += measured.get(group.name, 0.0)
+        least = _OUTSTANDING * sum(sums.values()) / min(len(sums), _MOST_COMPARED)
+        found |= {group for group in groups if sums[group.target.expert] > least}
+    return found
+
+
+def _sensitivities(items: Sequence[Item], measured: Mapping[str, float]) -> list[float]:
+    """What was not measured gets its role's figure, scaled like the rest."""
+    layers = Counter[str]()
+    for group in (group for item in items for group in item if group.target.expert is not None):
+        layers[group.target.place.prefix] += group.weights
+
+    def share(item: Item) -> float:
+        target = item[0].target
+        if target.expert is not None:
+            return sum(group.weights for group in item) / layers[target.place.prefix]
+        return _OUTPUT_SIDE if target.rule.part in ("o", "down") else 1
+
+    priors = [_BY_ROLE[item[0].target.role] * share(item) for item in items]
+    own = [sum(measured.get(group.name, 0.0) for group in item) for item in items]
+    scale = sum(own) / sum(prior for prior, value in zip(priors, own, strict=True) if value) if any(own) else 1.0
+    return [value or prior * scale for prior, value in zip(priors, own, strict=True)]
+
+
+def build_menus(
+    items: Sequence[Item],
+    schemes: Sequence[Scheme],
+    layout: Layout,
+    measured: Mapping[str, float],
+    size_of: Sizer,
+    splits: Callable[[Group], bool],
+) -> list[list[Offer]]:
+    menus = []
+    for item, sensitivity in zip(items, _sensitivities(items, measured), strict=True):
+        # A layer's experts are alike, so one of each shape stands for the rest.
+        alike: dict[object, list[Group]] = defaultdict(list)
+        for group in item:
+            alike[group.target.rule.part == "down", group.weights, group.members[0].matrix.encoding].append(group)
+
+        source, menu = item[0].source_scheme, []
+        for scheme in dict.fromkeys([source, *schemes]):
+            trials = [replace(groups[0], held=scheme) for groups in alike.values()]
+            if scheme and any(
+                trial.members[0].matrix.columns % scheme._column_multiple
+                or layout.group_refusal(trial)
+                or not splits(trial)
+                for trial in trials
+            ):
+                continue
+            size = sum(size_of(groups[0], scheme) * len(groups) for groups in alike.values())
+            menu.append(
+                Offer(size, 0.0 if scheme is None or scheme == source else sensitivity * typical_error(scheme), scheme)
+            )
+        # A source format that cannot be served here is still free of error once it is decoded.
+        plain = Offer(sum(size_of(groups[0], None) * len(groups) for groups in alike.values()), 0.0, None)
+        menus.append(menu if any(offer.scheme == source for offer in menu) else [*menu, plain])
+    return menus

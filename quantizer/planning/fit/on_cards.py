@@ -1,0 +1,100 @@
+"""The budget of --fit: what vLLM leaves for weights on one card."""
+
+import bisect
+import math
+from collections.abc import Iterable, Sequence
+
+from quantizer.core.errors import QuantizeError
+from quantizer.core.options import Options
+from quantizer.layouts import Layout
+from quantizer.model.model import Group, Inventory
+from quantizer.model.parallel import parallel_flags, rank_shape, split_fault
+from schemes import Scheme
+
+from .cache import KV_BYTES, Workload, cache_bytes
+from .cards import GIB, Cards
+from .goals import kept_bytes
+
+# Activations, graphs and the runtime, from a server's log on an R9700.
+OVERHEAD = int(2.7 * GIB)
+USABLE = 0.9
+_CUT_BY_THE_SERVER = ("embedding", "head", "attention")
+_LARGE_CARD = 70 * GIB  # where vLLM's default batch grows from 2,048 tokens to 8,192
+_LARGEST_BLOCK, _MOST_SEQUENCES = 8192, 256
+
+
+class OnCards:
+    """Sizes are those on one card."""
+
+    def __init__(self, inventory: Inventory, options: Options, layout: Layout, cards: Cards) -> None:
+        self.cards, self._inventory = cards, inventory
+        self.usable = options.usable_memory or USABLE
+        context = options.context or inventory.checkpoint.count("max_position_embeddings")
+        if (options.kv_dtype or "auto") not in KV_BYTES or not 0 < self.usable <= 1 or not context:
+            raise QuantizeError("--fit needs a --context, a --kv-dtype of auto or fp8, and a --usable-memory up to 1")
+        batch_tokens = 8192 if cards.memory >= _LARGE_CARD else 2048
+        self.workload = Workload(context, options.sequences or 1, KV_BYTES[options.kv_dtype or "auto"], batch_tokens)
+        self._least_expert_share = 0 if layout.needs_plugin else inventory.family.least_expert_share
+        self.cache = cache_bytes(inventory, cards.number, self.workload)
+        widths = {(g.members[0].matrix.columns, g.source_scheme) for g in inventory.groups if _is_expert_down(g)}
+        multiples = ((width, scheme.scales.group or 1 if scheme else 32) for width, scheme in widths)
+        uneven = any(width % (cards.number * max(32, multiple)) for width, multiple in multiples)
+        self.expert_parallel = cards.number > 1 and (options.expert_parallel or uneven)
+        self._experts = inventory.expert_counts()
+
+    def size_of(self, group: Group, scheme: Scheme | None) -> float:
+        if group.target.role == "mtp":  # Loaded only for speculative decoding.
+            return 0
+        rows, columns = rank_shape(self._inventory, group, self.cards.number, self.expert_parallel)
+        own = scheme._bytes(rows, columns) if scheme else rows * columns * 2
+        if group.target.expert is None:
+            return own
+        matrix = group.members[0].matrix
+        width = matrix.columns if group.target.rule.part == "down" else matrix.rows
+        padding = max(1, self._least_expert_share * self.cards.number / width) if self.cards.number > 1 else 1
+        count = self._experts[group.target.place.prefix]
+        return own * padding * (math.ceil(count / self.cards.number) / count if self.expert_parallel else 1)
+
+    def splits(self, group: Group) -> bool:
+        whole = self.expert_parallel and group.target.expert is not None
+        return whole or not split_fault(self._inventory, group, self.cards.number)
+
+    def weights(self, groups: Iterable[Group]) -> float:
+        """With everything that is in no group."""
+        rest = (
+            kept_bytes(tensor) / (self.cards.number if target.role in _CUT_BY_THE_SERVER else 1)
+            for tensor, target in self._inventory.ungrouped()
+            if target.role != "mtp"
+        )
+        return sum(rest) + sum(self.size_of(group, group.wanted) for group in groups)
+
+    def budget(self, fixed: Sequence[Group], free: Sequence[Group]) -> float:
+        return self.cards.memory * self.usable - OVERHEAD - self.cache - self.weights(fixed)
+
+    def shortfall(self, missing: float, free: Sequence[Group]) -> str:
+        def cache_at(context: int) -> int:
+            return cache_bytes(self._inventory, self.cards.number, self.workload._replace(context=context))
+
+        steps = range(0, self.workload.context, 1000)
+        context = max(bisect.bisect_right(steps, self.cache - missing, key=cache_at) - 1, 0) * 1000
+        return (
+            f"even the smallest schemes need {missing / GIB:.1f} GiB more on each of "
+            f"{self.cards.number} x {self.cards.name}; "
+            + (f"a --context of {context} would fit" if context else "no context would fit")
+        )
+
+    def serve_flags(self) -> list[str]:
+        flags = parallel_flags(self.cards.number, self.expert_parallel)
+        flags += [f"--max-model-len {self.workload.context}", f"--gpu-memory-utilization {self.usable}"]
+        context, sequences, _, batch_tokens = self.workload
+        if cache_bytes(self._inventory, self.cards.number, self.workload._replace(batch_tokens=context)) > self.cache:
+            flags.append(f"--max-num-batched-tokens {batch_tokens}")
+        if any(group.target.role == "linear_attention" for group in self._inventory.groups):
+            # vLLM does not start unless the cache has a block for every sequence that it may run.
+            blocks = sequences * (2 + context // _LARGEST_BLOCK)
+            flags.append(f"--max-num-seqs {max(sequences, min(blocks, _MOST_SEQUENCES))}")
+        return flags + (["--kv-cache-dtype fp8"] if self.workload.kv_bytes == 1 else [])
+
+
+def _is_expert_down(group: Group) -> bool:
+    return group.target.expert == 0 and group.target.rule.part == "down"

@@ -1,0 +1,59 @@
+"""What `--scheme` stands for: a scheme for each role."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from model_registry.rules import ATTENTION, FEED_FORWARD
+from quantizer.core.errors import QuantizeError
+from schemes import IQ4_NL, Float8, Scheme, SchemeError, Search, Table, get_scheme
+from schemes.catalog import spelling_key
+
+# Evenly spread, because the built-in targets were placed for the built-in table.
+_ANY_TABLE_TARGETS = tuple(sign * (0.7 + 0.05 * step) for sign in (-1, 1) for step in range(9))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    summary: str
+    roles: dict[str, str]
+
+    @property
+    def main(self) -> str:
+        if not self.roles:
+            raise QuantizeError("`same` refers to --scheme, and none is given; name the scheme")
+        return next(iter(self.roles.values()))
+
+
+FITTED = Recipe("fit", "a scheme chosen for each matrix", {})
+
+
+@cache
+def all_recipes() -> tuple[Recipe, ...]:
+    raw = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    return tuple(Recipe(name, entry.pop("summary"), entry) for name, entry in raw.items())
+
+
+def get_recipe(name: str) -> Recipe:
+    for recipe in all_recipes():
+        if spelling_key(recipe.name) == spelling_key(name):
+            return recipe
+    scheme = get_scheme(name)
+    roles = FEED_FORWARD + ATTENTION if isinstance(scheme.values, Float8) else FEED_FORWARD
+    return Recipe(scheme.name, scheme.summary, dict.fromkeys(roles, scheme.name))
+
+
+def with_codebook(scheme: Scheme, codebook: Sequence[int] | None) -> Scheme:
+    """The user's table replaces the default one wherever a scheme uses that."""
+    if codebook is None or scheme.values != IQ4_NL or tuple(codebook) == IQ4_NL.entries:
+        return scheme
+    if len(codebook) != 16:
+        raise QuantizeError(f"--codebook needs 16 whole numbers from -128 to 127, not {len(codebook)}")
+    try:
+        table = Table(tuple(codebook))
+    except SchemeError as error:
+        raise QuantizeError(f"--codebook: {error}") from error
+    return replace(scheme, values=table, search=Search(_ANY_TABLE_TARGETS, scheme.search.steps))

@@ -1,0 +1,107 @@
+"""Tasks say what becomes of each source tensor, and slots say where its bytes go."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from quantizer.checkpoint.header import DTYPES, Stored
+from quantizer.checkpoint.tensors import Matrix
+from quantizer.core.errors import QuantizeError
+from schemes import Scheme
+
+# Keeps each header far below the safetensors library's limit.
+_MOST_TENSORS_IN_A_SHARD = 200_000
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """An output tensor."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    file: str = ""
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+@dataclass(slots=True, eq=False)
+class Copy:
+    stored: Stored
+    slot: Slot
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        return {"weight": self.slot}
+
+
+@dataclass(slots=True, eq=False)
+class Convert:
+    """`encode` searches, `move` carries codes over as they are, and `decode` writes plain floats."""
+
+    action: Literal["encode", "move", "decode"]
+    matrix: Matrix
+    scheme: Scheme | None
+    slots: dict[str, Slot]
+    # Where a decoded matrix goes in a stacked tensor, and whether as [inputs, outputs].
+    first_element: int = 0
+    transpose: bool = False
+    # Source tensors that the server needs to be equal.
+    must_agree: tuple[Stored, ...] = ()
+
+
+Task = Copy | Convert
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    header: bytes
+    slots: list[Slot]
+
+    @property
+    def size(self) -> int:
+        return self.slots[-1].offset + self.slots[-1].nbytes
+
+
+def copy_of(stored: Stored) -> Copy:
+    return Copy(stored, Slot(stored.name, stored.dtype, stored.shape))
+
+
+def place(tasks: Iterable[Task], shard_size: int) -> list[Shard]:
+    """Gives every slot its file and offset. A task's slots stay in one shard."""
+    bins: list[list[Slot]] = [[]]
+    seen: dict[str, Slot] = {}
+    used = 0
+    for task in tasks:
+        slots = [slot for slot in task.slots.values() if seen.get(slot.name) is not slot]
+        for slot in slots:
+            if seen.setdefault(slot.name, slot) is not slot:
+                raise QuantizeError(f"the output would hold {slot.name} twice; remove it from the source")
+        added = sum(slot.nbytes for slot in slots)
+        if slots and bins[-1] and (used + added > shard_size or len(bins[-1]) > _MOST_TENSORS_IN_A_SHARD):
+            bins.append([])
+            used = 0
+        bins[-1] += slots
+        used += added
+    return [_shard(f"model-{n:05}-of-{len(bins):05}.safetensors", slots) for n, slots in enumerate(bins, 1)]
+
+
+def _shard(file: str, slots: list[Slot]) -> Shard:
+    # Widest types first, so that every tensor is aligned without the gaps that the format forbids.
+    slots.sort(key=lambda slot: -DTYPES[slot.dtype].itemsize)
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for slot in slots:
+        slot.file, slot.offset, end = file, end, end + slot.nbytes
+        entries[slot.name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (slot.offset, end)}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    for slot in slots:
+        slot.offset += 8 + len(text)
+    return Shard(file, len(text).to_bytes(8, "little") + text, slots)

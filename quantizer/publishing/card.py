@@ -1,0 +1,81 @@
+"""The model card."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from model_registry.family import hub_id
+from quantizer.checkpoint.side_files import KERNELS, SOURCE_CARD
+from quantizer.core.messages import size
+
+_INHERITED = ("license", "license_name", "license_link", "pipeline_tag")
+_BEGIN, _END = "<!-- perplexity -->", "<!-- end of perplexity -->"
+
+
+def _text(value: object) -> str:
+    """Names come from the source, so no character of theirs may act as Markdown or HTML."""
+    return re.sub(r"[^\w .,:+-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", str(value))
+
+
+def _source_metadata(card: bytes) -> dict[str, Any]:
+    front = re.match(r"\s*---\s*\n(.*?)\n---", card.decode("utf-8-sig", "replace"), re.DOTALL)
+    try:
+        fields = yaml.safe_load(front[1]) if front else None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return {}
+    if not isinstance(fields, dict):
+        return {}
+    kept: dict[str, Any] = {}
+    for key in _INHERITED:
+        value = fields.get(key)
+        if isinstance(value, str):
+            kept[key] = " ".join(value.split())
+        elif isinstance(value, list) and all(isinstance(entry, str) for entry in value):
+            kept[key] = [" ".join(entry.split()) for entry in value]
+    return kept
+
+
+def model_card(run: Mapping[str, Any], source_card: bytes | None) -> bytes:
+    source = run["source"]
+    base = source["repo"] or hub_id(source["name"]) or re.sub(r"[^A-Za-z0-9_.]+", "-", source["name"]).strip("-.")
+    metadata = {
+        "base_model": base or "unknown",
+        "base_model_relation": "quantized",
+        **_source_metadata(source_card or b""),
+        "tags": ["nibblewise", "vllm", run["scheme"]],
+    }
+    rows = [
+        f"| {role['role']} | {_text(role['scheme'])} | {size(role['output_bytes'])} "
+        f"| {role['output_bytes'] * 8 / max(role['weights'], 1):.2f} | {role['relative_mse'] or ''} |"
+        for role in run["roles"]
+    ]
+    install = [f"    pip install model/{KERNELS}/*.whl"] if run["layout"] == "plugin" else []
+    lines = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False, width=10**6)}---\n",
+        f"# {_text(source['name'])}, quantized to {_text(run['scheme'])}\n",
+        f"{size(run['output_bytes'])} at {run['bits_per_weight']:.2f} bits per weight, in the {run['layout']} layout.",
+        f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}).\n" if source_card is not None else "",
+        "## Serve it\n",
+        "With this repository downloaded to the folder `model`, and vLLM installed:\n",
+        *install,
+        " ".join(["    vllm serve model", *run["serve_flags"]]) + "\n",
+        "The wheel holds the vLLM plug-in and the kernels for this format.\n" if install else "",
+        f"{run['tensor_parallel']}.\n",
+        "## What it holds\n",
+        "| Role | Scheme | Size | Bits per weight | Relative MSE |\n|---|---|---|---|---|",
+        *rows,
+        "\nRelative MSE is the sum of squared errors over the sum of squared weights.\n",
+        f"{_BEGIN}\n{_END}\n",
+        "## How it was made\n",
+        "    " + " ".join(run["command"].splitlines()),
+    ]
+    return ("\n".join(lines) + "\n").encode()
+
+
+def with_perplexity(card: str, sentence: str) -> str:
+    """Leaves the rest of the card, which its owner may have edited, as it is."""
+    section = f"{_BEGIN}\n## Perplexity\n\n{sentence}\n{_END}"
+    before, found, rest = card.partition(_BEGIN)
+    return f"{before}{section}{rest.partition(_END)[2]}" if found and _END in rest else f"{card}\n{section}\n"

@@ -1,0 +1,69 @@
+"""Times kernels as a server runs them: in a graph, on weights that are not in the cache."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from schemes import Scheme
+from schemes.encoding import Guidance, encode
+from schemes.kernels.repack import Packed, by_rows, prepare
+
+CACHE_BYTES = 256 << 20  # Above any card's last-level cache.
+_SAMPLE_ROWS = 128
+
+
+def random_packed(scheme: Scheme, count: int, rows: int, columns: int, device: torch.device) -> Packed:
+    """`count` matrices, tiled from a few really quantized rows."""
+    sample = torch.randn(_SAMPLE_ROWS, columns, device=device) * 0.02
+    tensors = {}
+    for suffix, tensor in encode(scheme, sample, Guidance()).tensors.items():
+        tensor = by_rows(scheme, suffix, tensor, _SAMPLE_ROWS)
+        tensors[suffix] = (tensor if tensor.ndim == 1 else tensor.repeat(-(-rows // _SAMPLE_ROWS), 1)[:rows])[None]
+    one = prepare(scheme, tensors, columns)
+    copies = [tensor.repeat(count, *[1] * (tensor.ndim - 1)) for tensor in one[:4]]
+    return Packed._make([*copies, *one[4:]])
+
+
+def matrices_in(packed: Packed) -> list[Packed]:
+    return [Packed._make([*(t[i : i + 1].clone() for t in packed[:4]), *packed[4:]]) for i in range(len(packed.codes))]
+
+
+def replayable(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
+    """A function that runs all the calls and gives the microseconds of one."""
+    for call in calls[:1]:
+        call()
+    if not torch.cuda.is_available():
+
+        def on_the_clock() -> float:
+            start = time.perf_counter()
+            calls[0]()
+            return (time.perf_counter() - start) * 1e6
+
+        return on_the_clock
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+
+    def replay() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # Keeps the device busy while the timed one is launched.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / len(calls)
+
+    return replay
+
+
+def microseconds(*sides: Sequence[Callable[[], object]], repeats: int = 7) -> list[float]:
+    """Each side's median. The sides take turns, so that a drifting clock speed favours none."""
+    replays = [replayable(calls) for calls in sides]
+    rounds = [[replay() for replay in replays] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

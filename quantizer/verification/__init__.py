@@ -1,0 +1,48 @@
+"""Checks an output, since vLLM serves one with missing tensors without a word."""
+
+from pathlib import Path
+
+from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from quantizer.checkpoint.side_files import MANIFEST
+from quantizer.core.errors import QuantizeError
+from quantizer.core.results import Verification
+from quantizer.execution.resources import parse_devices
+from quantizer.formats.manifest import read_manifest
+
+from .checksums import check_files, check_shards
+from .comparison import compare
+from .structure import check_structure
+
+
+def verify_folder(folder: Path, source: str | Path | None, device: str | None) -> Verification:
+    if not folder.is_dir():
+        raise QuantizeError(f"{folder} is not a folder")
+    try:
+        checkpoint = open_checkpoint(folder)
+        manifest = read_manifest(checkpoint.store)
+        problems = check_structure(checkpoint, manifest)
+    except QuantizeError as error:
+        return Verification(problems=(str(error),))
+    notes = [f"there is no {MANIFEST}, so no checksum was checked"]
+    if manifest:
+        damaged, notes = check_files(checkpoint, manifest)
+        problems += check_shards(checkpoint, manifest) + damaged
+    if source is None or problems:
+        return Verification(problems=tuple(problems), notes=tuple(notes), tensors=len(checkpoint.stored))
+    pinned = manifest.run.get("source", {}) if manifest else {}
+    revision = pinned.get("revision") if source == pinned.get("repo") and not Path(source).is_dir() else None
+    problems, errors = compare(checkpoint, open_checkpoint(source, revision), manifest, parse_devices(device)[0])
+    return Verification(
+        problems=tuple(problems),
+        notes=tuple(notes),
+        tensors=len(checkpoint.stored),
+        relative_mse=errors.relative(errors.errors),
+        worst=errors.worst(),
+    )
+
+
+def require_intact(checkpoint: Checkpoint) -> None:
+    """For commands that read an output of ours: whatever its headers reveal."""
+    manifest = read_manifest(checkpoint.store)
+    if manifest and (problems := check_structure(checkpoint, manifest)):
+        raise QuantizeError(f"{checkpoint.store.name} is damaged: {problems[0]}")

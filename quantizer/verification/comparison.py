@@ -1,0 +1,101 @@
+"""Decodes an output and measures it against its source."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.checkpoint.reader import Reader, row_runs
+from quantizer.checkpoint.stacks import Restored, split
+from quantizer.checkpoint.tensors import Logical, Matrix
+from quantizer.core.messages import some
+from quantizer.formats.manifest import Manifest
+from quantizer.model.plain import plain_tensors
+from quantizer.pipeline.report import Errors, error_limit
+from quantizer.writer.checksums import file_checksum
+
+_RUN_WEIGHTS = 2 << 20
+_BF16_ROUNDING = 2.0**-16
+_SLACK = 1.05  # on an error that was recorded
+
+
+def compare(
+    output: Checkpoint, source: Checkpoint, manifest: Manifest | None, device: torch.device
+) -> tuple[list[str], Errors]:
+    ours, theirs = plain_tensors(output), plain_tensors(source)
+    problems, errors = [], Errors()
+    if lost := theirs.keys() - ours.keys():
+        problems.append(f"the source's {some(lost)} did not reach the output")
+    if added := ours.keys() - theirs.keys():
+        problems.append(f"{some(added)} is not in the source")
+    if reshaped := [name for name in ours.keys() & theirs.keys() if ours[name].shape != theirs[name].shape]:
+        problems.append(f"{some(reshaped)} has another shape in the source")
+    if problems:
+        return problems, errors
+    readers = Reader(output.paths(), device), Reader(source.paths(), device)
+    explained = _moved_by_feedback(manifest)
+    changed: list[str] = []
+    far: list[str] = []
+    for name, restored in ours.items():
+        mine, original = restored.pieces[0], theirs[name].pieces[0]
+        if mine.name == original.name == name and mine.is_plain and original.is_plain:
+            changed += [] if _same_values(mine, original, readers) else [name]
+            continue
+        for after, before in _pairs(restored, theirs[name]):
+            error, weights = _sums(after, before, readers)
+            own = after.name.removesuffix(".weight")
+            lossy = max(error_limit(after.encoding.bits), _SLACK * explained(own))
+            limit = _BF16_ROUNDING if after.tensor.is_plain else lossy
+            if not error <= limit * weights:
+                (changed if after.tensor.is_plain else far).append(after.name)
+            if error and math.isfinite(error) and not after.tensor.is_plain:
+                errors.add(own, error, weights)
+    if changed:
+        problems.append(f"{some(changed)} should equal the source, and does not")
+    if far:
+        problems.append(f"{some(far)} is further from the source than its scheme explains")
+    measured, recorded = errors.relative(errors.errors), manifest and manifest.run.get("relative_mse")
+    if measured and recorded and measured > _SLACK * recorded and not problems:
+        problems.append(f"the relative MSE is {measured}, but was {recorded} when written; is this the right source?")
+    return problems, errors
+
+
+def _moved_by_feedback(manifest: Manifest | None) -> Callable[[str], float]:
+    """A bound on the error that a calibrated run recorded for a matrix: it names the worst, and the rest lie below."""
+    run = manifest.run if manifest else {}
+    calibrated = {"--calibrate", "--calibrate-text"} & set(str(run.get("command")).split())
+    worst: dict[str, float] = dict(run.get("worst", ())) if calibrated else {}
+    return lambda name: worst.get(name, min(worst.values(), default=0.0))
+
+
+def _same_values(mine: Logical, original: Logical, readers: tuple[Reader, Reader]) -> bool:
+    if mine.encoding != original.encoding:  # A copy that `dequantize` widened.
+        return torch.equal(readers[0].whole(mine), readers[1].whole(original))
+    parts = mine.parts["weight"], original.parts["weight"]
+    return len({file_checksum(r.paths[p.file], p.offset, p.nbytes) for r, p in zip(readers, parts, strict=True)}) == 1
+
+
+def _pairs(after: Restored, before: Restored) -> Iterator[tuple[Matrix, Matrix]]:
+    """Cuts whichever side is still stacked as the other one was cut."""
+    count = max(len(side.matrices()) for side in (after, before))
+    turned = after.transposed or before.transposed
+
+    def matrices(side: Restored) -> list[Matrix]:
+        if len(side.pieces) > 1 or len(side.pieces[0].shape) != 3:
+            return side.matrices()
+        stack = side.pieces[0]
+        return split(stack, [f"{stack.name}[{{E}}]"] * (count // stack.shape[0]), turned)
+
+    return zip(matrices(after), matrices(before), strict=True)
+
+
+def _sums(after: Matrix, before: Matrix, readers: tuple[Reader, Reader]) -> tuple[float, float]:
+    error = weights = 0.0
+    norms = partial(torch.linalg.vector_norm, dim=1)
+    for start, stop in row_runs(after, after.weights if before.transposed else _RUN_WEIGHTS):
+        original = readers[1].rows(before, start, stop)
+        error += float(norms(readers[0].rows(after, start, stop).sub_(original)).double().square().sum())
+        weights += float(norms(original).double().square().sum())
+    return error, weights

@@ -1,0 +1,1 @@
+"""A codec stores a matrix as tensors, and decodes them again."""

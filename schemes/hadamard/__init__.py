@@ -1,0 +1,1 @@
+"""The orthonormal Hadamard transform on runs of 32 features, for each backend."""

@@ -1,0 +1,1 @@
+"""The Triton kernels, written once over a format's compile-time constants."""
