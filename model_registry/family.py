@@ -3,26 +3,21 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
 
 from .rules import RegistryError, Rule, compile_pattern, parse_rule
+from .schema import validate
 
 FORMAT_VERSION = 1
 ENTRY_POINT_GROUP = "nibblewise.families"
-STACKS = ("layers", "mtp", "vision")
 _BUILT_IN = Path(__file__).parent / "families"
 _RULE_TABLES = ("layer", "mtp_layer", "vision_layer", "model")
-_KEYS = {
-    **dict.fromkeys(("name", "title", "extends"), str),
-    **dict.fromkeys(("format_version", "norm_offset", "least_expert_share"), int),
-    **dict.fromkeys(("model_types", "architectures"), list),
-    "mtp_continues_layers": bool,
-    **dict.fromkeys(("models", "prefixes", "refuses", "layer_with", *_RULE_TABLES), dict),
-}
 
 Rules = tuple[tuple[re.Pattern[str], Rule], ...]
 
@@ -46,10 +41,30 @@ class Family:
     model: Rules = ()
 
 
+class _File(BaseModel, extra="forbid"):
+    format_version: int = FORMAT_VERSION
+    name: str = ""
+    title: str = ""
+    extends: str | None = None
+    model_types: tuple[str, ...] = ()
+    architectures: tuple[str, ...] = ()
+    models: dict[str, str] = {}
+    prefixes: dict[Literal["layers", "mtp", "vision"], list[Annotated[str, Field(min_length=1)]]] = {}
+    refuses: dict[str, str] = {}
+    norm_offset: int = 0
+    least_expert_share: int = 0
+    mtp_continues_layers: bool = False
+    layer: dict[str, Any] = {}
+    layer_with: dict[str, dict[str, Any]] = {}
+    mtp_layer: dict[str, Any] = {}
+    vision_layer: dict[str, Any] = {}
+    model: dict[str, Any] = {}
+
+
 def load_family(path: Path) -> Family:
     try:
         return _build(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.stem)
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RegistryError) as error:
+    except ValueError as error:
         raise RegistryError(f"{path}: {error}; docs/families.md describes the format") from error
 
 
@@ -57,49 +72,24 @@ def _build(raw: dict[str, Any], default_name: str) -> Family:
     version = raw.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise RegistryError(f"format_version {version!r} is unknown to this version of nibblewise")
-    for key, value in raw.items():
-        if key not in _KEYS:
-            raise RegistryError(f"{key!r} is not one of {', '.join(_KEYS)}")
-        if not isinstance(value, _KEYS[key]):
-            raise RegistryError(f"{key} must be a {_KEYS[key].__name__}")
-    base = built_in(raw["extends"]) if "extends" in raw else Family("")
+    file = validate(_File, raw)
+    base = Family("") if file.extends is None else built_in(file.extends)
     prefixes = dict(base.prefixes)
-    for stack, spellings in raw.get("prefixes", {}).items():
-        if stack not in STACKS or not isinstance(spellings, list) or not all(map(_is_text, spellings)):
-            raise RegistryError(f"prefixes takes lists of names for {', '.join(STACKS)}")
+    for stack, spellings in file.prefixes.items():
         prefixes[stack] = tuple(dict.fromkeys([*spellings, *prefixes.get(stack, ())]))
-    conditional = {marker: _rules(table) for marker, table in raw.get("layer_with", {}).items()}
-    return Family(
-        name=raw.get("name", default_name),
-        title=raw.get("title", default_name),
-        model_types=tuple(raw.get("model_types", ())),
-        architectures=tuple(raw.get("architectures", ())),
-        models=raw.get("models", {}),
-        prefixes=prefixes,
-        refuses=raw.get("refuses", base.refuses),
-        norm_offset=raw.get("norm_offset", base.norm_offset),
-        least_expert_share=raw.get("least_expert_share", base.least_expert_share),
-        mtp_continues_layers=raw.get("mtp_continues_layers", base.mtp_continues_layers),
-        layer=_rules(raw.get("layer", {})) + base.layer,
-        layer_with={**base.layer_with, **conditional},
-        mtp_layer=_rules(raw.get("mtp_layer", {})) + base.mtp_layer,
-        vision_layer=_rules(raw.get("vision_layer", {})) + base.vision_layer,
-        model=_rules(raw.get("model", {})) + base.model,
-    )
+    own = {key: getattr(file, key) for key in (*file.model_fields_set, "model_types", "architectures", "models")}
+    own |= {key: _rules(getattr(file, key)) + getattr(base, key) for key in _RULE_TABLES}
+    own["layer_with"] = {**base.layer_with, **{marker: _rules(table) for marker, table in file.layer_with.items()}}
+    own = {"name": default_name, "title": default_name, **own, "prefixes": prefixes}
+    return replace(base, **{key: value for key, value in own.items() if key not in ("format_version", "extends")})
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value)
-
-
-def _rules(table: Any) -> Rules:
-    if not isinstance(table, dict):
-        raise RegistryError("layer_with must hold tables of rules")
+def _rules(table: Mapping[str, Any]) -> Rules:
     rules: list[tuple[re.Pattern[str], Rule]] = []
     for pattern, value in table.items():
         try:
             rules.append((compile_pattern(pattern), parse_rule(value, len(rules))))
-        except RegistryError as error:
+        except ValueError as error:
             raise RegistryError(f"in the rule for {pattern!r} (names with dots need quotes), {error}") from None
     return tuple(rules)
 

@@ -1,14 +1,20 @@
 """A rule says what the tensors of one name pattern are."""
 
 import re
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import ConfigDict, Field
+
+from .schema import validate
 
 FEED_FORWARD = ("routed_expert", "shared_expert", "dense_mlp")
 ATTENTION = ("attention", "linear_attention")
-ROLES = (*FEED_FORWARD, *ATTENTION, "mtp", "vision", "router", "embedding", "head", "norm", "other", "unknown")
-PARTS = ("q", "k", "v", "o", "gate", "up", "down")
-POLICIES = ("by_role", "by_name", "never")
+Role = Literal[
+    "routed_expert", "shared_expert", "dense_mlp", "attention", "linear_attention",
+    "mtp", "vision", "router", "embedding", "head", "norm", "other", "unknown",
+]  # fmt: skip
+ROLES: tuple[str, ...] = get_args(Role)
 
 
 class RegistryError(ValueError):
@@ -17,15 +23,17 @@ class RegistryError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    role: str
+    __pydantic_config__: ClassVar[ConfigDict] = {"extra": "forbid"}
+
+    role: Role
     # Whether a choice by role quantizes it, only a glob does, or nothing may.
-    quantize: str = "never"
-    part: str | None = None
+    quantize: Literal["by_role", "by_name", "never"] = "never"
+    part: Literal["q", "k", "v", "o", "gate", "up", "down"] | None = None
     # The server's names for the module built from it. Matrices with the same first name are fused.
     server: tuple[str, ...] = ()
     norm: str | None = None
     # For stacked experts: the matrices that each expert's rows are cut into.
-    split: tuple[str, ...] = ()
+    split: tuple[Annotated[str, Field(pattern=r"\{E\}")], ...] = ()
     # For stacked experts whose unquantized form is [experts, inputs, outputs].
     transposed: bool = False
     # For stacked experts under a name that neither the server nor transformers reads.
@@ -33,7 +41,7 @@ class Rule:
     # The server builds it in a way that the standard layouts' methods do not survive.
     plugin_only: bool = False
     # Its rank in the family's file, which is the order of fused matrices.
-    position: int = 0
+    position: int = field(default=0, init=False)
 
 
 UNKNOWN = Rule("unknown")
@@ -41,29 +49,13 @@ UNKNOWN = Rule("unknown")
 
 def parse_rule(value: Any, position: int) -> Rule:
     """A bare role describes a tensor that is always kept; a table describes a matrix."""
-    settings: Any = {"role": value} if isinstance(value, str) else value
-    if not isinstance(settings, dict) or "role" not in settings:
-        raise RegistryError("it must be a role, or a table with a role")
-    settings = dict(settings)
-    if isinstance(settings.get("server"), str):
-        settings["server"] = [settings["server"]]
-    if isinstance(value, dict) and value["role"] in (*FEED_FORWARD, *ATTENTION, "vision", "mtp"):
-        settings.setdefault("quantize", "by_role")
-    known = [field.name for field in fields(Rule) if field.name != "position"]
-    for key, setting in settings.items():
-        if key not in known:
-            raise RegistryError(f"{key!r} is not one of {', '.join(known)}")
-        kind = {"split": list, "server": list, "transposed": bool, "foreign": bool, "plugin_only": bool}.get(key, str)
-        if not isinstance(setting, kind):
-            raise RegistryError(f"{key} must be a {kind.__name__}")
-        choices = {"role": ROLES, "part": PARTS, "quantize": POLICIES}.get(key)
-        if choices and setting not in choices:
-            raise RegistryError(f"{key} {setting!r} is not one of {', '.join(choices)}")
-    split = tuple(settings.pop("split", ()))
-    if not all(isinstance(name, str) and "{E}" in name for name in split):
-        raise RegistryError("each name in split needs an {E}")
-    server = tuple(map(str, settings.pop("server", ())))
-    return Rule(**settings, server=server, split=split, position=position)
+    if isinstance(value, dict):
+        matrix = value.get("role") in (*FEED_FORWARD, *ATTENTION, "vision", "mtp")
+        value = {"quantize": "by_role" if matrix else "never", **value}
+        value |= {"server": [value["server"]]} if isinstance(value.get("server"), str) else {}
+    rule = validate(Rule, value if isinstance(value, dict) else {"role": value})
+    vars(rule).update(position=position)
+    return rule
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:

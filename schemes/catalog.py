@@ -1,14 +1,13 @@
 """Finds the built-in schemes and those that other packages register."""
 
 import difflib
-import importlib
-import pkgutil
 import re
 import warnings
 from functools import cache
 from importlib.metadata import entry_points
+from typing import Any
 
-from . import builtin
+from .builtin import BUILT_IN
 from .errors import SchemeError
 from .scheme import Scheme
 
@@ -24,12 +23,15 @@ def _keys(scheme: Scheme) -> set[str]:
     return {spelling_key(name) for name in (scheme.name, *scheme.aliases)}
 
 
+def kinds_of(*schemes: Scheme) -> dict[str, Any]:
+    parts = (part for s in schemes for part in (s.codec, s.input_transform, s.output_transform) if part)
+    return {part.kind: type(part) for part in parts}
+
+
 @cache
 def all_schemes() -> tuple[Scheme, ...]:
     """Every scheme that is installed, by name."""
-    found: list[Scheme] = []
-    for module in pkgutil.iter_modules(builtin.__path__):
-        found += importlib.import_module(f"{builtin.__name__}.{module.name}").SCHEMES
+    found = list(BUILT_IN)
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             scheme = entry.load()
@@ -37,6 +39,9 @@ def all_schemes() -> tuple[Scheme, ...]:
                 raise SchemeError("it is not a schemes.Scheme")
             if any(_keys(scheme) & _keys(other) for other in found):
                 raise SchemeError(f"the name {scheme.name!r} is taken")
+            kinds = kinds_of(*found)
+            if taken := [kind for kind, own in kinds_of(scheme).items() if kinds.get(kind, own) is not own]:
+                raise SchemeError(f"the kind {taken[0]!r} is taken")
         except Exception as error:  # One broken package must not take the other schemes with it.
             warnings.warn(f"the scheme plug-in {entry.value} is ignored: {error}", stacklevel=2)
         else:

@@ -1,26 +1,24 @@
-"""From float rows to a scheme's tensors."""
+"""From float rows to a scheme's tensors: the transforms, then the codec, through LDLQ if there is a Hessian."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .codecs.scalar import Backend, backend_for
-from .codecs.scalar.codec import GroupSearch
-from .codecs.scalar.scales import BlockScales
-from .codecs.scalar.values import Float8
-from .hadamard.reference import ROTATION
-from .ldlq import Feedback, encode_with_feedback
-from .scheme import Scheme
+from .backends import Backend
+from .codecs.base import Hints
+from .ldlq import BlockLDL, block_ldl, ldlq
+from .scheme import INPUT_VECTOR, OUTPUT_VECTOR, Scheme
+from .transforms import Transform
 
 
-class Guidance(NamedTuple):
-    """What the encoder knows about a matrix beyond the rows in hand."""
+class Statistics(NamedTuple):
+    """What is known about a matrix beyond the rows in hand."""
 
     importance: Tensor | None = None  # float32 [K]: the mean square of each input
-    balance: Tensor | None = None  # float16 [K]: column factors, for rotated schemes
-    peak: Tensor | None = None  # the largest magnitude in the matrix and its fused siblings
+    input_vector: Tensor | None = None  # [K]: the input transform's, which fused matrices share
+    amax: Tensor | None = None  # the largest magnitude in the matrix and those fused with it
 
 
 class Encoded(NamedTuple):
@@ -28,51 +26,44 @@ class Encoded(NamedTuple):
     row_errors: Tensor  # float32 [N]: the norm of each row's error
 
 
+def _backend_for(x: Tensor) -> Backend:
+    return "gpu" if x.is_cuda else "cpu"
+
+
+@cache
+def _neutral_vector(transform: Transform, features: int, device: torch.device) -> Tensor:
+    return transform.fit(torch.ones(features), torch.ones(features)).to(device)
+
+
+def _input_vector(transform: Transform, statistics: Statistics, x: Tensor) -> Tensor:
+    vector = statistics.input_vector
+    return _neutral_vector(transform, x.shape[1], x.device) if vector is None else vector
+
+
+def factorize(scheme: Scheme, hessian: Tensor, statistics: Statistics) -> BlockLDL | None:
+    """What `encode` needs of the Hessian [K, K]. Apart from it, because this synchronizes with the GPU."""
+    if transform := scheme.input_transform:
+        hessian = transform.hessian(hessian, _input_vector(transform, statistics, hessian), _backend_for(hessian))
+    return block_ldl(hessian, scheme.codec.column_order(hessian.diagonal()), scheme.codec.tile[1])
+
+
 def encode(
-    scheme: Scheme, x: Tensor, guidance: Guidance, backend: Backend | None = None, feedback: Feedback | None = None
+    scheme: Scheme, x: Tensor, statistics: Statistics, ldl: BlockLDL | None = None, backend: Backend | None = None
 ) -> Encoded:
-    """Encodes contiguous float32 rows, using `x` as scratch space.
-
-    A row's bytes do not depend on the other rows of the call, provided that block rows stay together.
-    """
-    if isinstance(scheme.scales, BlockScales):
-        return _encode_float8(scheme.scales, x)
-    backend = backend or backend_for(x.device)
-    importance = x.new_ones(x.shape[1]) if guidance.importance is None else guidance.importance
-    peak, extra = guidance.peak, {}
-    if scheme.rotated:
-        balance = extra["weight_balance"] = (
-            x.new_ones(x.shape[1]).half() if guidance.balance is None else guidance.balance
-        )
-        factors = balance.float()
-        backend.rotate(x.mul_(factors))
-        # Rotation spreads each input's energy evenly over its run.
-        importance = (importance / factors.square()).view(-1, ROTATION).mean(1).repeat_interleave(ROTATION)
-        peak = None if peak is None else peak * factors.max() * ROTATION**0.5
-    search = GroupSearch(scheme, backend, x.device)
-    tensors = (
-        search.encode(x, importance, peak) if feedback is None else encode_with_feedback(search, x, feedback, peak)
-    )
-    if scheme.rotated:
-        backend.rotate(x)
-        x.div_(factors)
-    return Encoded(tensors | extra, torch.linalg.vector_norm(x, dim=1))
-
-
-def needs_peak(scheme: Scheme) -> bool:
-    """Whether rows encoded apart must be told their matrix's peak."""
-    return "weight_global_scale" in scheme.scales._tensors(1, 1)
-
-
-def _encode_float8(scales: BlockScales, x: Tensor) -> Encoded:
-    rows, columns = x.shape
-    group, top = scales.group or columns, Float8._range[1]
-    if rows % scales.rows or columns % group:
-        x = F.pad(x, (0, -columns % group, 0, -rows % scales.rows))
-    blocks = x.view(-1, scales.rows, x.shape[1] // group, group)
-    peak = blocks.abs().amax(3, keepdim=True).amax(1, keepdim=True)
-    scale = torch.where(peak > 0, (peak / top).clamp_(min=torch.finfo(torch.float32).tiny), 1.0)
-    stored = (blocks / scale).clamp_(-top, top).to(torch.float8_e4m3fn)
-    blocks -= Float8()._decode(stored).mul_(scale)
-    tensors = {"weight": stored.view(x.shape)[:rows, :columns], "weight_scale": scale[:, 0, :, 0]}
-    return Encoded(tensors, torch.linalg.vector_norm(x[:rows], dim=1))
+    """Encodes contiguous float32 [N, K], and leaves the residual in `x`."""
+    importance = x.new_ones(x.shape[1]) if statistics.importance is None else statistics.importance
+    hints, vectors = Hints(importance, statistics.amax, {}, backend or _backend_for(x)), {}
+    on_inputs, on_outputs = scheme.input_transform, scheme.output_transform
+    if on_outputs:
+        vectors[OUTPUT_VECTOR] = on_outputs.fit(x.new_ones(len(x)), x.square().sum(1))
+        x.copy_(on_outputs.forward(x.T.contiguous(), vectors[OUTPUT_VECTOR]).T)
+    if on_inputs:
+        vectors[INPUT_VECTOR] = _input_vector(on_inputs, statistics, x)
+        on_inputs.forward_(x, vectors[INPUT_VECTOR], hints.backend)
+        hints = on_inputs.hints(hints, vectors[INPUT_VECTOR])
+    tensors = scheme.codec.encode(x, hints) if ldl is None else ldlq(scheme.codec, x, ldl, hints)
+    if on_inputs:
+        on_inputs.inverse_(x, vectors[INPUT_VECTOR], hints.backend)
+    if on_outputs:
+        x.copy_(on_outputs.inverse(x.T.contiguous(), vectors[OUTPUT_VECTOR]).T)
+    return Encoded(tensors | vectors, torch.linalg.vector_norm(x, dim=1))

@@ -1,2 +1,6 @@
 class SchemeError(ValueError):
     """A scheme is unknown or ill-formed."""
+
+
+class BadTensor(SchemeError):
+    """A checkpoint's tensor does not fit its module. The message continues from the tensor's name."""

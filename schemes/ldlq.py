@@ -1,89 +1,59 @@
-"""Error feedback, as in GPTQ: the columns not yet rounded make up for the error of those that are."""
+"""LDLQ (Chee et al., 2023), which equals GPTQ: the columns not yet rounded make up for the error of those that are."""
 
+import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .codecs.scalar import backend_for
-from .codecs.scalar.codec import GroupSearch, chosen
-from .packing import pack
-from .scheme import Scheme
+from .codecs.base import Codec, Hints
 
-_BLOCK = 256  # columns whose feedback from all earlier ones is gathered in one product
-# Feedback moves weights after their scale was fitted, so scales around the fitted one are worth trying.
-_WIDER_STEPS = (-2, 3)
-_HEADROOM = 1.1
+_LAZY_COLUMNS = 256  # that take the residuals of all earlier ones in one GEMM
+_SIMD_ROWS = 16
 
 
-class Feedback(NamedTuple):
-    """All but `order` count the columns in that order."""
+class BlockLDL(NamedTuple):
+    """A Hessian's block LDL decomposition. All but `order` count the columns in that order."""
 
-    order: Tensor  # [K]: the columns as they are rounded, group by group
-    between: Tensor  # [K, K]: how much of column i's residual column j takes, where i lies in an earlier group
-    within: Tensor  # [K / group, group, group]: the same inside a group
-    cost: Tensor  # [K]: what a column's own error then costs
+    order: Tensor  # int64 [K]: the columns as they are rounded; a block's stay together
+    between: Tensor  # [K, K]: how much of column i's residual column j takes, where i lies in an earlier block
+    within: Tensor  # [K / B, B, B]: the same inside each block
+    cost: Tensor  # [K]: D, the weight of each column's own squared error
 
 
-def plan_feedback(scheme: Scheme, hessian: Tensor, balance: Tensor | None = None) -> Feedback | None:
-    """From the inputs' second moments, by a block LDL decomposition; None if they are too ill-conditioned for it."""
-    group = scheme.scales.group
-    if scheme.rotated:
-        factors, rotate = (
-            hessian.new_ones(1) if balance is None else balance.float(),
-            backend_for(hessian.device).rotate,
-        )
-        rotate(half := hessian / factors / factors[:, None])
-        rotate(hessian := half.T.contiguous())
-    order = _largest_first(hessian.diagonal(), group)
+def block_ldl(hessian: Tensor, order: Tensor, block_size: int) -> BlockLDL | None:
+    """None if the Hessian [K, K] is too ill-conditioned."""
     backwards = order.flip(0)
     lower, failed = torch.linalg.cholesky_ex(hessian[backwards[:, None], backwards].div_(hessian.diagonal().mean()))
     upper = lower.flip(0, 1)
     if failed or not bool(upper.diagonal().isfinite().all()):
         return None
-    cost, count = upper.diagonal().square(), len(hessian) // group
-    unit = (upper / upper.diagonal()).view(count, group, count, group)
+    cost, count = upper.diagonal().square(), len(hessian) // block_size
+    unit = (upper / upper.diagonal()).view(count, block_size, count, block_size)
     within = unit.diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
-    identity = torch.eye(group, device=hessian.device).expand_as(within)
+    identity = torch.eye(block_size, device=hessian.device).expand_as(within)
     inverses = torch.linalg.solve_triangular(within, identity, upper=True, unitriangular=True)
     between = torch.einsum("kbi,bij->kbj", unit.flatten(0, 1), inverses).reshape(hessian.shape)
-    return Feedback(order, between, within, cost)
+    return BlockLDL(order, between, within, cost)
 
 
-def _largest_first(powers: Tensor, group: int) -> Tensor:
-    """The earlier a column is rounded, the more others are left to make up for it. Groups stay together."""
-    powers, within = powers.reshape(-1, group).sort(descending=True, stable=True)
-    groups = powers[:, 0].argsort(descending=True, stable=True)
-    return (within[groups] + groups[:, None] * group).flatten()
-
-
-def encode_with_feedback(search: GroupSearch, x: Tensor, feedback: Feedback, peak: Tensor | None) -> dict[str, Tensor]:
-    """Leaves the residual in `x`."""
-    (rows, columns), group = x.shape, search.scales.group
-    padded = F.pad(x[:, feedback.order], (0, 0, 0, -rows % 16))
-    frame = search.frame(search.fit(padded, feedback.cost) * _HEADROOM, peak)
-    steps = tuple(dict.fromkeys(search.steps + _WIDER_STEPS)) if search.targets else search.steps
-    work = padded.T.contiguous()  # The residual as far as it is rounded, the weights from there on.
-    scales, codes = [], []
-    for block in range(0, columns, _BLOCK):
-        end = min(block + _BLOCK, columns)
-        shifted = torch.addmm(work[block:end], feedback.between[:block, block:end].T, work[:block])
-        for first in range(block, end, group):
-            own = slice(first, first + group)
-            wanted = shifted[first - block : first - block + group]
-            wanted.addmm_(feedback.between[block:first, own].T, work[block:first])
-            proposed, candidates = search.propose(search.fit(wanted.T.contiguous(), feedback.cost[own]), frame, steps)
-            work[own] -= wanted
-            choice, picked = search.backend.pick_with_feedback(
-                wanted, feedback.within[first // group], feedback.cost[own], search.values, candidates[..., 0]
-            )
-            work[own] += wanted
-            scales.append(chosen(proposed[..., 0], choice))
-            codes.append(picked)
-    back, groups_back = feedback.order.argsort(), feedback.order[::group].argsort()
-    x.copy_(work[back].T[:rows])
-    tensors = {suffix: tensor[:rows] if tensor.ndim == 2 else tensor for suffix, tensor in frame.items()}
-    packed = pack(torch.cat(codes)[back].T[:rows].contiguous(), search.values.bits)
-    stored = torch.stack(scales).view(torch.uint8)[groups_back].view(scales[0].dtype)  # float8 cannot be indexed
-    return tensors | {"weight_packed": packed, "weight_scale": stored.T[:rows].contiguous()}
+def ldlq(codec: Codec, x: Tensor, ldl: BlockLDL, hints: Hints) -> dict[str, Tensor]:
+    """Encodes float32 [N, K], and leaves the residual in `x`."""
+    (rows, columns), (height, width) = x.shape, codec.tile
+    padded = F.pad(x[:, ldl.order], (0, 0, 0, -rows % math.lcm(_SIMD_ROWS, height)))
+    quantizer = codec.block_quantizer(padded, hints._replace(importance=ldl.cost))
+    work = padded.T.contiguous()  # [K, N]: the residual as far as it is rounded, the weights from there on
+    step = max(1, _LAZY_COLUMNS // width) * width
+    for start in range(0, columns, step):
+        stop = min(start + step, columns)
+        corrected = torch.addmm(work[start:stop], ldl.between[:start, start:stop].T, work[:start])
+        for first in range(start, stop, width):
+            own, block = slice(first, first + width), corrected[first - start : first - start + width]
+            block.addmm_(ldl.between[start:first, own].T, work[start:first])
+            work[own] -= block
+            quantizer.round(block, ldl.within[first // width], ldl.cost[own])
+            work[own] += block
+    x.copy_(work[ldl.order.argsort()].T[:rows])
+    tensors = quantizer.tensors(ldl.order)
+    return {suffix: tensors[suffix][: spec.shape[0]] for suffix, spec in codec.tensors(rows, columns).items()}

@@ -1,114 +1,124 @@
-"""A scheme is data: values x scales x an optional input transform."""
+"""A scheme is a codec, with an optional transform on the input features and another on the output features."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from .codecs.scalar.scales import BlockScales, Scales, TensorSpec
-from .codecs.scalar.values import Float8, Values
+from .codecs.base import Codec, TensorSpec
+from .codecs.fp8 import BlockScales, Float8, Fp8Codec
+from .codecs.scalar.codec import ScalarCodec, Search
+from .codecs.scalar.scales import GroupScales
+from .codecs.scalar.values import Integers, Table
 from .errors import SchemeError
-from .hadamard.reference import ROTATION, rotate
+from .transforms import BalancedHadamard, Transform
 
-
-@dataclass(frozen=True)
-class Search:
-    """The bounds of the scale search.
-
-    Each target maps a group's extreme weight to that fraction of the highest value (of the lowest, if
-    negative), and the scale is refitted by least squares; with no target the extreme maps to the end of the
-    range. The best scale is then rounded to its stored type, and each of `steps` from there is tried.
-    """
-
-    targets: tuple[float, ...] = ()
-    steps: tuple[int, ...] = (0,)
+INPUT_VECTOR, OUTPUT_VECTOR = "weight_balance", "weight_output_balance"
+_ROTATED = BalancedHadamard()
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A weight format. Two schemes are equal when their bytes mean the same."""
+    """A weight format: from `values` and `scales`, or from a codec. Two are equal when their bytes mean the same."""
 
     name: str = field(compare=False)
-    values: Values
-    scales: Scales
-    rotated: bool = field(default=False, kw_only=True)
-    search: Search = field(default=Search(), compare=False, kw_only=True)
-    summary: str = field(default="", compare=False, kw_only=True)
-    aliases: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+    values: Table | Integers | Float8 | Codec = field(compare=False)
+    scales: GroupScales | BlockScales | None = field(default=None, compare=False)
+    _: KW_ONLY
+    rotated: bool | None = field(default=None, compare=False)  # switches the built-in input transform
+    search: Search = field(default=Search(), compare=False)
+    summary: str = field(default="", compare=False)
+    aliases: tuple[str, ...] = field(default=(), compare=False)
+    input_transform: Transform | None = None
+    output_transform: Transform | None = None
+    codec: Codec = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.values, Float8) != isinstance(self.scales, BlockScales):
-            raise SchemeError(f"{self.name}: Float8 values and BlockScales only go with each other")
-        if self.rotated and isinstance(self.values, Float8):
-            raise SchemeError(f"{self.name}: Float8 values cannot be rotated")
+        transform = self.input_transform
+        if self.rotated is not None and transform in (None, _ROTATED):
+            transform = _ROTATED if self.rotated else None
+        elif self.rotated:
+            raise SchemeError(f"{self.name}: pass `rotated` or an `input_transform`, not both")
+        vars(self).update(codec=self._codec(), input_transform=transform, rotated=transform == _ROTATED)
+        if self.codec.ragged and (transform or self.output_transform):
+            raise SchemeError(f"{self.name}: FP8 and other codecs with ragged edges cannot be rotated")
+        if self.codec.needs_amax and self.output_transform:
+            raise SchemeError(f"{self.name}: a transform on the output side leaves no amax for a global scale")
         if not 1 <= len(self.search.steps) <= 255:
             raise SchemeError(f"{self.name}: the search needs 1 to 255 steps")
 
+    def _codec(self) -> Codec:
+        match self.values, self.scales:
+            case Codec() as codec, None:
+                return codec
+            case Float8(), BlockScales() as blocks:
+                return Fp8Codec(blocks)
+            case (Table() | Integers()) as values, GroupScales() as scales:
+                return ScalarCodec(values, scales, self.search)
+        raise SchemeError(
+            f"{self.name}: Float8 values and BlockScales only go with each other, a Table or Integers need group "
+            "scales, and a codec takes no scales"
+        )
+
     def __hash__(self) -> int:
         """Cheap, since planning asks for it millions of times."""
-        return self.values.bits << 16 | self.scales.group << 1 | self.rotated
+        return self.codec.bits << 16 | self.column_alignment
 
     def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The float32 matrix that a module's tensors, keyed by suffix, stand for."""
-        weight = self.values._decode(tensors[self._codes_name])
-        scales = self.scales._decode(tensors)
-        columns = weight.shape[1]
-        group = self.scales.group or columns
-        if columns % group:
-            weight *= scales.repeat_interleave(group, 1)[:, :columns]
-        else:
-            weight.unflatten(1, (-1, group)).mul_(scales[..., None])
-        if self.rotated:
-            weight = rotate(weight) / tensors["weight_balance"].float()
+        """The float32 matrix [N, K] that a module's tensors, keyed by suffix, stand for."""
+        weight = self.codec.decode(tensors)
+        if self.input_transform:
+            weight = self.input_transform.inverse(weight, tensors[INPUT_VECTOR])
+        if self.output_transform:
+            weight = self.output_transform.inverse(weight.T.contiguous(), tensors[OUTPUT_VECTOR]).T.contiguous()
         return weight
 
-    @property
-    def _codes_name(self) -> str:
-        return "weight" if isinstance(self.values, Float8) else "weight_packed"
-
-    @property
-    def _column_multiple(self) -> int:
-        """What a matrix's width must divide by."""
-        if isinstance(self.scales, BlockScales):
-            return 1
-        return math.lcm(self.scales.group, ROTATION if self.rotated else 1)
-
-    @property
-    def _nominal_bits(self) -> float:
-        rows = columns = 1 << 20
-        return self._bytes(rows, columns) * 8 / (rows * columns)
-
-    def _bytes(self, rows: int, columns: int) -> int:
-        return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in self._tensors(rows, columns).values())
-
-    def _tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        dtype = torch.float8_e4m3fn if isinstance(self.values, Float8) else torch.uint8
-        specs = {self._codes_name: TensorSpec(dtype, (rows, columns * self.values.bits // 8))}
-        specs |= self.scales._tensors(rows, columns)
-        if self.rotated:
-            specs["weight_balance"] = TensorSpec(torch.float16, (columns,), 0)
+    def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        specs = self.codec.tensors(rows, columns)
+        if self.input_transform:
+            specs[INPUT_VECTOR] = TensorSpec(self.input_transform.dtype, (columns,), row_span=0)
+        if self.output_transform:
+            specs[OUTPUT_VECTOR] = TensorSpec(self.output_transform.dtype, (rows,), by_column=False)
         return specs
 
+    def nbytes(self, rows: int, columns: int) -> int:
+        return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in self.tensors(rows, columns).values())
 
-def describe(scheme: Scheme) -> dict[str, Any]:
-    """All that a reader needs to decode the scheme, as JSON."""
-    return {
-        "values": {"kind": scheme.values.kind, **asdict(scheme.values)},
-        "scales": {"kind": scheme.scales.kind, **asdict(scheme.scales)},
-        "rotation": ROTATION if scheme.rotated else 0,
-    }
+    @property
+    def nominal_bits(self) -> float:
+        """For each weight of a very large matrix."""
+        return self.nbytes(1 << 20, 1 << 20) * 8 / (1 << 40)
 
+    @cached_property
+    def row_alignment(self) -> int:
+        """A matrix may be cut only at multiples of this many rows."""
+        return math.lcm(self.codec.tile[0], self.output_transform.size if self.output_transform else 1)
 
-def from_description(name: str, description: Mapping[str, Any]) -> Scheme:
-    def build(part: str, kinds: Any) -> Any:
-        fields = dict(description[part])
-        return {kind.kind: kind for kind in get_args(kinds)}[fields.pop("kind")](**fields)
+    @cached_property
+    def column_alignment(self) -> int:
+        return math.lcm(self.codec.tile[1], self.input_transform.size if self.input_transform else 1)
 
-    try:
-        rotated = {0: False, ROTATION: True}[description["rotation"]]
-        return Scheme(name, build("values", Values), build("scales", Scales), rotated=rotated)
-    except (KeyError, TypeError, ValueError) as error:
-        raise SchemeError(f"the description of scheme {name!r} is not understood ({error})") from error
+    @cached_property
+    def shape_multiple(self) -> tuple[int, int]:
+        """What a whole matrix's rows and columns must divide by."""
+        return (1, 1) if self.codec.ragged else (self.row_alignment, self.column_alignment)
+
+    def takes(self, rows: int, columns: int) -> bool:
+        return rows % self.shape_multiple[0] == columns % self.shape_multiple[1] == 0
+
+    @cached_property
+    def codes_suffix(self) -> str:
+        return next(iter(self.codec.tensors(*self.codec.tile)))
+
+    def matrix_shape(self, codes_shape: Sequence[int]) -> tuple[int, int]:
+        """[N, K], from the shape of the tensor that holds the codes."""
+        rows, columns = self.codec.tile
+        tile = self.codec.tensors(rows, columns)[self.codes_suffix]
+        return codes_shape[0] * tile.row_span, codes_shape[-1] * columns // tile.shape[-1]
+
+    @property
+    def has_kernels(self) -> bool:
+        fused = (not self.input_transform or self.input_transform.in_kernels) and not self.output_transform
+        return fused and self.codec.kernel_format is not None

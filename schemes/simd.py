@@ -1,14 +1,23 @@
-"""Short float32 vectors for numba, which LLVM maps onto whatever vector unit the processor has."""
+"""Float32 SIMD vectors for numba, which LLVM maps onto whatever vector unit the processor has."""
 
 import operator
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+
+def kernel(function: Any) -> Any:
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # No writable cache folder: compile on every start.
+        return numba.njit(**options)(function)
 
 
 class Lanes(types.Type):

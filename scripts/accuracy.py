@@ -23,12 +23,12 @@ from quantizer import Options, quantize
 from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from quantizer.checkpoint.reader import Reader
 from quantizer.checkpoint.tensors import Matrix
+from quantizer.core.devices import cpu_count, parse_devices
 from quantizer.evaluation.scoring import Pass, run_pass, score
-from quantizer.execution.resources import cpu_count, parse_devices
 from quantizer.layerwise.runner import Runner
 from quantizer.layerwise.text import text_chunks
-from quantizer.model.model import take_inventory
-from schemes import BlockScales, all_schemes
+from quantizer.model.model import read_model
+from schemes import all_schemes
 
 from .accuracy_report import write_report
 from .peers import Ggml, llm_compressor, write_plain
@@ -52,7 +52,7 @@ def runs(model: str, statistics: Path) -> Iterator[Run]:
     for scheme in all_schemes():
         yield Run("default", scheme.name, scheme.name)
         # The default is one of the two, so only the other needs a run of its own.
-        if not isinstance(scheme.scales, BlockScales):
+        if scheme.codec.weighted:
             default_is_off = model == "Granite" or scheme.name == "mxfp4"
             other = "weights" if default_is_off else "off"
             yield Run(other, scheme.name, scheme.name, Options(importance=other))
@@ -106,14 +106,14 @@ class Bench:
 
     def _first_layers(self, bits: float, low: str, high: str) -> dict[str, str]:
         """As many of the first layers in the larger scheme as the average allows."""
-        small, large = (next(s for s in all_schemes() if s.name == name)._nominal_bits for name in (low, high))
-        count = int((self._source.count("num_hidden_layers") or 0) * (bits - small) / (large - small))
+        small, large = (next(s for s in all_schemes() if s.name == name).nominal_bits for name in (low, high))
+        count = int((self._source.sizes.layers or 0) * (bits - small) / (large - small))
         return {f"*.layers.{layer}.{'*experts*' if self.model == 'Granite' else '*'}": high for layer in range(count)}
 
     def _peer(self, name: str, output: Path) -> float:
         """The peer's decoded weights replace the source's. Float16 holds them to 1 part in 2,000."""
         reader = Reader(self._source.paths())
-        groups = take_inventory(self._source).groups
+        groups = read_model(self._source).groups
         matrices: list[Matrix] = [m for group in groups for m, t in group.members if t.role in ROLES[self.model]]
         weights = {f"{m.name}.weight": reader.rows(m, 0, m.rows).bfloat16() for m in matrices}
         config = self._source.store.path("config.json").read_bytes()
@@ -133,7 +133,7 @@ class Bench:
         tensors = {key: reader.whole(tensor, torch.bfloat16) for key, tensor in self._source.tensors.items()}
         for matrix, values in zip(matrices, decoded, strict=True):
             whole = tensors[matrix.tensor.name] = tensors[matrix.tensor.name].half()
-            (whole if matrix.index is None else whole[matrix.index]).narrow(0, matrix.first_row, matrix.rows).copy_(
+            (whole if matrix.expert is None else whole[matrix.expert]).narrow(0, matrix.first_row, matrix.rows).copy_(
                 values
             )
         write_plain(output, tensors, config)

@@ -60,9 +60,10 @@ def ours(name: str, outputs: int, inputs: int) -> Side:
 
 
 def torch_int4(outputs: int, inputs: int) -> Side:
+    pack, gemm = torch.ops.aten._convert_weight_to_int4pack, torch.ops.aten._weight_int4pack_mm  # noqa: SLF001
     codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=GPU)
-    weights = [(torch._convert_weight_to_int4pack(codes, 8), _random(inputs // 32, outputs, 2)) for _ in range(4)]
-    return lambda x: [partial(torch._weight_int4pack_mm, x, packed, 32, scales) for packed, scales in weights]
+    weights = [(pack(codes, 8), _random(inputs // 32, outputs, 2)) for _ in range(4)]
+    return lambda x: [partial(gemm, x, packed, 32, scales) for packed, scales in weights]
 
 
 def humming(outputs: int, inputs: int) -> Side:

@@ -25,10 +25,10 @@ import quantizer
 from quantizer import Options, Report, dequantize, quantize, verify
 from quantizer.checkpoint.checkpoint import open_checkpoint
 from quantizer.checkpoint.reader import Reader
-from quantizer.checkpoint.side_files import MANIFEST
-from quantizer.execution.resources import cpu_count
-from quantizer.model.model import take_inventory
-from quantizer.pipeline.stages import Job
+from quantizer.core.devices import cpu_count
+from quantizer.formats.names import MANIFEST
+from quantizer.model.model import read_model
+from quantizer.pipeline.job import open_job, plan_job
 
 from .generated import write_minimax
 from .limits import moving_seconds, searches
@@ -77,7 +77,7 @@ def cpu(folder: Path, llama_cpp: Path) -> None:
         open_checkpoint(SMOLLM2),
     )
     source = checkpoint.store.path("config.json").parent
-    matrices = [matrix for group in take_inventory(checkpoint).groups for matrix, _ in group.members]
+    matrices = [matrix for group in read_model(checkpoint).groups for matrix, _ in group.members]
     reader, ggml = Reader(checkpoint.paths()), Ggml(llama_cpp)
     torch.set_num_threads(1)
     ours = theirs = 0.0
@@ -149,7 +149,7 @@ def gpu(folder: Path, layers: int) -> None:
     with scratch(folder) as work:
         small = write_minimax(work / "small", 1, round(25.6 * layers), 20000, 2 * 10**8)
         large = write_minimax(work / "large", layers)
-        shards = Job(large, "mxfp4_16", None, STREAMING).plan.shards
+        shards = plan_job(open_job(large, "mxfp4_16", None, STREAMING), None).shards
 
         def limit() -> None:
             seconds = moving_seconds(large, work, sum(shard.size for shard in shards), len(shards))
@@ -234,7 +234,7 @@ def peer(folder: Path, python: str, device: str, experts: int, layers: int, sche
 @main.command()
 @ram_disk
 def calibrate(folder: Path) -> None:
-    """Both calibration passes and error feedback on one full-size M2.7 layer, on the GPU."""
+    """Both calibration passes and LDLQ on one full-size M2.7 layer, on the GPU."""
     import tokenizers
 
     with scratch(folder) as work:

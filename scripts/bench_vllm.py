@@ -18,7 +18,8 @@ import click
 import torch
 
 from quantizer import Options
-from quantizer.pipeline.stages import Job
+from quantizer.pipeline.job import open_job, plan_job
+from quantizer.planning.plan import Plan
 
 from .generated import write_sparse_qwen
 
@@ -33,11 +34,11 @@ PRIVATE = {
 engine_option = click.option("--engine", default="{}", help="Further arguments for vllm.LLM, as JSON.")
 
 
-def _configured(folder: Path, source: Path, scheme: str | None, options: Options) -> Job:
-    job = Job(source, scheme, None, options)
+def _configured(folder: Path, source: Path, scheme: str | None, options: Options) -> Plan:
+    plan = plan_job(open_job(source, scheme, None, options), None)
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(job.plan.config))
-    return job
+    (folder / "config.json").write_text(json.dumps(plan.config))
+    return plan
 
 
 def _engine(model: Path, extra: str, **settings: Any) -> Any:
@@ -138,7 +139,7 @@ def memory(engine: str) -> None:
     context, gibibyte = 32768, 2**30
     with tempfile.TemporaryDirectory() as work:
         model, options = Path(work, "model"), Options(fit="1x16GB", context=context)
-        predicted = _configured(model, write_sparse_qwen(Path(work, "source")), None, options).plan.fit.memory_per_card
+        predicted = _configured(model, write_sparse_qwen(Path(work, "source")), None, options).fit.memory_per_card
         server = _engine(
             model,
             engine,

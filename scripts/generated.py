@@ -13,7 +13,7 @@ from torch import Tensor
 from quantizer.checkpoint.header import DTYPE_NAMES, Stored
 from quantizer.planning.tasks import Shard, copy_of, place
 from schemes import get_scheme
-from schemes.encoding import Guidance, encode
+from schemes.encoding import Statistics, encode
 
 HIDDEN, INNER, EXPERTS, TOP, HEADS, KV_HEADS, HEAD, VOCABULARY = 3072, 1536, 256, 8, 48, 8, 128, 200064
 _VARIANTS = 3
@@ -22,7 +22,7 @@ _VARIANTS = 3
 @cache
 def _fp8(rows: int, columns: int, variant: int) -> dict[str, Tensor]:
     weights = torch.randn(rows, columns, generator=torch.Generator().manual_seed(variant)) * 0.02
-    tensors = encode(get_scheme("fp8_block"), weights, Guidance()).tensors
+    tensors = encode(get_scheme("fp8_block"), weights, Statistics()).tensors
     return {"weight": tensors["weight"].contiguous(), "weight_scale_inv": tensors["weight_scale"].contiguous()}
 
 

@@ -8,22 +8,20 @@ from pathlib import Path
 
 import torch
 
-from quantizer.checkpoint.reader import CPU
 from quantizer.core.files import OpenFiles
-from schemes import get_scheme
-from schemes.codecs.scalar import backend_for
-from schemes.codecs.scalar.codec import GroupSearch
+from schemes import IQ4_NL, get_scheme
+from schemes.codecs.scalar import cpu
 
 
 def searches(threads: int, seconds: float = 1.5) -> int:
     """How often so many threads get through the search's inner loop, which shares nothing between them."""
-    scheme, weights, ones = get_scheme("mxfp4_16"), torch.randn(1024, 4096), torch.ones(4096)
-    search, end = GroupSearch(scheme, backend_for(CPU), CPU), time.perf_counter() + seconds
+    weights, ones, end = torch.randn(1024, 4096), torch.ones(4096), time.perf_counter() + seconds
+    targets = tuple(127 * target for target in get_scheme("mxfp4_16").search.targets)
 
     def count(_: int) -> int:
         done = 0
         while time.perf_counter() < end:
-            search.fit(weights, ones)
+            cpu.fit(weights, ones, IQ4_NL, 16, targets)
             done += 1
         return done
 

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,3 +41,15 @@ def moe(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def toy_codec(monkeypatch):
+    """Installs a package that has a codec of its own."""
+    from schemes import all_schemes
+
+    site = str(Path(__file__).parent / "support" / "toy")
+    monkeypatch.syspath_prepend(site)
+    all_schemes.cache_clear()
+    yield site
+    all_schemes.cache_clear()

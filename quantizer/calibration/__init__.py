@@ -1,1 +1,1 @@
-"""Measures a model's inputs on a small sample, one layer at a time."""
+"""Measures a model on a small sample, one layer at a time: importance, sensitivity and Hessians."""

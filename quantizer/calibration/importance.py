@@ -1,17 +1,20 @@
 """The first pass: each input's mean square, and each expert's largest output."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 
 import torch
 from torch import Tensor, nn
 
+from quantizer.core.errors import QuantizeError
 from quantizer.formats.statistics import Measurements
 from quantizer.layerwise.runner import Runner
-from quantizer.model.model import Group, Inventory
+from quantizer.model.model import Group, Model
 
 from .probe import Probe, Visit, groups_by_layer
+
+_PRIOR_TOKENS = 32  # what an expert's own tokens are weighed against
 
 
 class _Sums:
@@ -21,7 +24,7 @@ class _Sums:
         if probe.experts is not None:
             count, width, inner = probe.experts.down_proj.shape
             zeros = probe.experts.down_proj.new_zeros
-            self.inputs, self.inner, self.peaks = (zeros(count, n, dtype=torch.float32) for n in (width, inner, 1))
+            self.inputs, self.inner, self.amax = (zeros(count, n, dtype=torch.float32) for n in (width, inner, 1))
             self.tokens = [0.0] * count
 
     def linear(self, group: Group, module: nn.Linear, inputs: Tensor, _outputs: Tensor) -> None:
@@ -32,29 +35,47 @@ class _Sums:
         routing, expert = visit.routing.float(), visit.expert
         self.inputs[expert] += (visit.inputs * routing).square_().sum(0)
         self.inner[expert] += (visit.inner * routing).square_().sum(0)
-        self.peaks[expert].clamp_(min=(visit.outputs * routing).abs_().max())
+        self.amax[expert].clamp_(min=(visit.outputs * routing).abs_().max())
         self.tokens[expert] += len(routing)
 
-    def file_in(self, measured: Measurements, layer: int) -> None:
+    def importance(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
         for group, power in self.linears.items():
-            measured.add(group.name, torch.as_tensor(power))
-        if self.probe.experts is not None:
-            measured.expert_peaks[layer] = self.peaks.flatten().tolist()
-            for down, powers in ((False, self.inputs), (True, self.inner)):
-                groups = [group for (_, is_down), group in self.probe.expert_groups.items() if is_down == down]
-                measured.add_experts(groups, powers, self.tokens)
+            found |= normalized(group.name, torch.as_tensor(power))
+        for down in (False, True) if self.probe.experts is not None else ():
+            groups = [group for (_, is_down), group in self.probe.expert_groups.items() if is_down == down]
+            found |= expert_importance(groups, self.inner if down else self.inputs, self.tokens)
+        return found
 
 
-def measure_importance(runner: Runner, inventory: Inventory, sequences: Tensor) -> Measurements:
+def normalized(name: str, power: Tensor) -> dict[str, Tensor]:
+    """Nothing if the input was all zeros."""
+    if not math.isfinite(total := float(power.sum())):
+        raise QuantizeError(f"the input of {name} is not finite; the source is damaged, or overflows")
+    return {name: (power / (total / len(power))).to("cpu", torch.bfloat16)} if total > 0 else {}
+
+
+def expert_importance(groups: list[Group], powers: Tensor, tokens: list[float]) -> dict[str, Tensor]:
+    """From one projection's `powers` [experts, K]. The fewer tokens an expert saw, the more it resembles the rest."""
+    prior, found = torch.ones_like(powers[0]), {}
+    if groups[0].shares_layer_input and bool(powers.any()):
+        prior, found = powers.sum(0) / powers.sum(0).mean(), normalized(groups[0].layer_input_name, powers.sum(0))
+    own = powers / powers.mean(1, keepdim=True).clamp(min=1e-30)
+    blended = (own * powers.new_tensor(tokens)[:, None] + prior * _PRIOR_TOKENS).cpu()
+    for group in groups:
+        found |= normalized(group.name, blended[group.target.expert])
+    return found
+
+
+def measure_importance(runner: Runner, model: Model, sequences: Tensor) -> Measurements:
     """Every token counts, the first of a sequence too: its huge activations are what must not be disturbed."""
-    measured, layers = Measurements(), groups_by_layer(inventory)
-
-    @contextmanager
-    def observe(index: int, layer: nn.Module) -> Iterator[None]:
-        sums = _Sums(Probe(runner.skeleton, layer, layers[index]))
-        with sums.probe.watching(sums.linear, sums.expert):
-            yield
-        sums.file_in(measured, index)
-
-    runner.hidden_states(sequences, observe, keep=slice(0), label="measuring")
-    return measured
+    importance, expert_amax, groups = dict[str, Tensor](), {}, groups_by_layer(model)
+    with closing(runner.layers(sequences, "measuring")) as layers:
+        for layer in layers:
+            sums = _Sums(Probe(runner.skeleton, layer.module, groups[layer.number]))
+            with sums.probe.watching(sums.linear, sums.expert):
+                layer.run()
+            importance |= sums.importance()
+            if sums.probe.experts is not None:
+                expert_amax[layer.number] = sums.amax.flatten().tolist()
+    return Measurements(importance, expert_peaks=expert_amax)

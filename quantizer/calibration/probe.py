@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from quantizer.core.errors import QuantizeError
 from quantizer.layerwise.runner import replaced_forward
 from quantizer.layerwise.skeleton import Skeleton
-from quantizer.model.model import Group, Inventory
+from quantizer.model.model import Group, Model
 
 
 class Visit(NamedTuple):
@@ -44,12 +44,9 @@ class Probe:
                 self.linears[group] = found
         stacks = [module for module in modules.values() if _is_plain_experts(module)]
         self.experts: Any = stacks[0] if len(stacks) == 1 and self.expert_groups else None
-        self.prefix = groups[0].target.place.prefix if groups else ""
 
     def inner(self, gate_up: Tensor) -> Tensor:
-        return (
-            self.experts._apply_gate(gate_up) if hasattr(self.experts, "_apply_gate") else _gated(self.experts, gate_up)
-        )
+        return getattr(self.experts, "_apply_gate", partial(_gated, self.experts))(gate_up)
 
     @contextmanager
     def watching(
@@ -86,16 +83,16 @@ class Probe:
             (order // top_k_index.shape[1]).split(counts),
             top_k_weights.flatten()[order, None].split(counts),
         )
-        pieces = []
+        weighted = []
         for expert, inputs in enumerate(hidden_states[torch.cat(tokens)].split(counts)):
             if len(inputs):
                 inner = self.inner(gate_up := F.linear(inputs, self.experts.gate_up_proj[expert]))
                 outputs = F.linear(inner, self.experts.down_proj[expert])
                 if on_expert:
                     on_expert(Visit(expert, routings[expert], inputs, gate_up, inner, outputs))
-                pieces.append(outputs * routings[expert].to(outputs.dtype))
+                weighted.append(outputs * routings[expert].to(outputs.dtype))
         # Gathered, not scattered: a GPU adds scattered values in no fixed order.
-        return torch.cat(pieces)[order.argsort()].view(*top_k_index.shape, -1).sum(1)
+        return torch.cat(weighted)[order.argsort()].view(*top_k_index.shape, -1).sum(1)
 
     def _check_experts(self) -> None:
         down = self.experts.down_proj
@@ -118,9 +115,9 @@ def _is_plain_experts(module: nn.Module) -> bool:
     return weights.keys() == {"gate_up_proj", "down_proj"} and not getattr(module, "is_transposed", False)
 
 
-def groups_by_layer(inventory: Inventory) -> dict[int, list[Group]]:
+def groups_by_layer(model: Model) -> dict[int, list[Group]]:
     layers: dict[int, list[Group]] = defaultdict(list)
-    for group in inventory.groups:
+    for group in model.groups:
         if group.target.place.stack == "layers" and group.target.role != "mtp":
             layers[group.target.place.layer].append(group)
     return layers

@@ -5,7 +5,8 @@ the gradient of the log-likelihood of tokens drawn from the model itself.
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quantizer.core.progress import progress_bar
-from quantizer.formats.statistics import Measurements
-from quantizer.layerwise.runner import Call, Runner, replaced_forward
-from quantizer.model.model import Group, Inventory
+from quantizer.layerwise.runner import LayerCall, Runner, replaced_forward
+from quantizer.model.model import Group, Model
 from schemes.importance import balance_for
 
 from .probe import Probe, Visit, groups_by_layer
@@ -25,30 +25,29 @@ from .probe import Probe, Visit, groups_by_layer
 SEQUENCES = 16
 
 
-def measure_sensitivity(runner: Runner, inventory: Inventory, sequences: Tensor, measured: Measurements) -> None:
+def measure_sensitivity(
+    runner: Runner, model: Model, sequences: Tensor, importance: Mapping[str, Tensor]
+) -> dict[str, float]:
     sequences = sequences[:: max(1, len(sequences) // SEQUENCES)][:SEQUENCES]
-    calls: dict[nn.Module, list[Call]] = defaultdict(list)
-    last: dict[int, Any] = {}
-
-    def run(call: Call) -> Any:
-        calls[call.layer].append(call._replace(args=(call.args[0].cpu(), *call.args[1:])))
-        last[runner.batch.start] = output = call.run()
-        return output
-
-    runner.hidden_states(sequences, keep=slice(0), run=run, label="sensitivity, forward")
+    calls: dict[nn.Module, list[LayerCall]] = {}
+    with closing(runner.layers(sequences, "sensitivity, forward")) as forward:
+        for loaded in forward:
+            waiting = (batch.at for batch in loaded.batches.values())
+            calls[loaded.module] = [call._replace(args=(call.args[0].cpu(), *call.args[1:])) for call in waiting]
+            last = loaded.run()
     gradients = _output_gradients(runner, sequences, last)
     totals: dict[Group, Any] = defaultdict(float)
-    skeleton, layers = runner.skeleton, groups_by_layer(inventory)
+    skeleton, layers = runner.skeleton, groups_by_layer(model)
     for layer in progress_bar(list(calls)[::-1], desc="sensitivity, backward", shown=runner.progress):
         with skeleton.loaded(layer):
-            watcher = _Watcher(Probe(skeleton, layer, layers[list(skeleton.layers).index(layer)]), measured, totals)
+            watcher = _Watcher(Probe(skeleton, layer, layers[list(skeleton.layers).index(layer)]), importance, totals)
             with watcher.probe.watching(watcher.linear, watcher.expert), torch.enable_grad():
                 for number, call in enumerate(calls.pop(layer)):
                     inputs = call.args[0].to(skeleton.device).detach().requires_grad_()
                     output = tree_leaves(call._replace(args=(inputs, *call.args[1:])).run())[0]
                     gradients[number] = torch.autograd.grad(output, inputs, gradients[number])[0]
             del watcher
-    measured.sensitivity = {group.name: float(total) / sequences.numel() / 2 for group, total in totals.items()}
+    return {group.name: float(total) / sequences.numel() / 2 for group, total in totals.items()}
 
 
 def _output_gradients(runner: Runner, sequences: Tensor, last: dict[int, Any]) -> list[Tensor]:
@@ -78,8 +77,8 @@ def _one_row(row: int, batch: Tensor) -> Tensor:
 
 
 class _Watcher:
-    def __init__(self, probe: Probe, measured: Measurements, totals: dict[Group, Any]) -> None:
-        self.probe, self._measured, self._totals = probe, measured, totals
+    def __init__(self, probe: Probe, importance: Mapping[str, Tensor], totals: dict[Group, Any]) -> None:
+        self.probe, self._importance, self._totals = probe, importance, totals
 
     def linear(self, group: Group, module: nn.Linear, inputs: Tensor, outputs: Tensor) -> None:
         self._watch(group, module.weight, inputs, outputs)
@@ -90,11 +89,11 @@ class _Watcher:
         self._watch(groups[number, True], experts.down_proj[number], visit.inner, visit.outputs)
 
     def _watch(self, group: Group, weight: Tensor, inputs: Tensor, outputs: Tensor) -> None:
-        if not outputs.requires_grad or group.name not in self._measured.importance:
+        if not outputs.requires_grad or group.name not in self._importance:
             return
         # The error is taken to be even over the columns of the balanced matrix.
         squares = weight.float().square()
-        factors = balance_for(self._measured.importance[group.name].to(squares), squares.sum(0)).float().square()
+        factors = balance_for(self._importance[group.name].to(squares), squares.sum(0)).float().square()
         row_noise, token_power = squares @ factors / len(factors), inputs.detach().float().square() @ (1 / factors)
 
         def add(gradient: Tensor) -> None:

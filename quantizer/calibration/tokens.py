@@ -19,7 +19,7 @@ _REPLACED = 0.2
 
 class Sample(NamedTuple):
     sequences: Tensor
-    # How many of them, from the first, are text. Random tokens reach rare experts, but mislead error feedback.
+    # How many of them, from the first, are text. Random tokens reach rare experts, but mislead LDLQ.
     natural: int
 
 

@@ -8,28 +8,30 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from model_registry.config import ModelConfig
 from model_registry.family import hub_id
 from quantizer.core.errors import QuantizeError
 from quantizer.core.messages import natural_key, some
+from quantizer.formats.documents import parse_json
+from quantizer.formats.manifest import Manifest, parse_manifest
+from quantizer.formats.names import CONFIG, INDEX, MANIFEST
 
 from .detection import resolve
-from .header import MAX_JSON_BYTES, Stored, parse_json, read_header
+from .header import MAX_JSON_BYTES, Stored, read_header
 from .store import Folder, Store
 from .tensors import Logical
 
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)\.safetensors")
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
     store: Store
     config: dict[str, Any]
     index: dict[str, Any] | None
     stored: dict[str, Stored]
-    notes: list[str]
+    notes: tuple[str, ...]
 
     @cached_property
     def tensors(self) -> dict[str, Logical]:
@@ -39,15 +41,9 @@ class Checkpoint:
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.stored.values()}, key=natural_key)
 
-    @property
-    def text_config(self) -> dict[str, Any]:
-        nested = self.config.get("text_config")
-        return self.config | nested if isinstance(nested, dict) else self.config
-
-    def count(self, *keys: str) -> int | None:
-        """The first of these settings that is a positive whole number."""
-        values = map(self.text_config.get, keys)
-        return next((value for value in values if type(value) is int and value > 0), None)
+    @cached_property
+    def sizes(self) -> ModelConfig:
+        return ModelConfig(self.config)
 
     def paths(self) -> dict[str, Path]:
         return {file: self.store.path(file) for file in self.shards}
@@ -62,7 +58,7 @@ def open_store(model: str | Path, revision: str | None = None) -> Store:
     if path.is_file():
         _refuse_other_weights([path.name], str(path))
         raise QuantizeError(f"{model} is a file; pass the folder that holds config.json and the weights")
-    from .hub import open_repository, parse_reference
+    from .hub import open_repository, parse_reference  # The Hub client is slow to import.
 
     reference = None if isinstance(model, Path) else parse_reference(hub_id(model) or model)
     if reference is None:
@@ -88,7 +84,7 @@ def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoin
     notes = _adopt_omitted(store, [file for file in shards if file not in listed], stored)
     if not stored:
         raise QuantizeError(f"{model} holds no tensors; download it again")
-    return Checkpoint(store, config, index, stored, notes)
+    return Checkpoint(store, config, index, stored, tuple(notes))
 
 
 def read_json(store: Store, file: str, unique_keys: bool = False) -> dict[str, Any]:
@@ -96,6 +92,10 @@ def read_json(store: Store, file: str, unique_keys: bool = False) -> dict[str, A
     if path.stat().st_size > MAX_JSON_BYTES:
         raise QuantizeError(f"{file} is above the limit of {MAX_JSON_BYTES >> 20} MiB; download it again")
     return parse_json(path.read_bytes(), file, unique_keys)
+
+
+def read_manifest(store: Store) -> Manifest | None:
+    return parse_manifest(read_json(store, MANIFEST)) if MANIFEST in store.files else None
 
 
 def _refuse_other_weights(files: list[str], where: str) -> None:

@@ -7,10 +7,9 @@ from functools import cache
 from typing import Any
 
 from quantizer.core.errors import QuantizeError
-from quantizer.formats.plugin_config import PLUGIN_METHOD, read_plugin_config
+from quantizer.formats.plugin_config import PLUGIN_METHOD, plugin_suffix, read_plugin_config
 from schemes import Scheme
-from schemes.builtin.mxfp4 import MXFP4
-from schemes.builtin.nvfp4 import NVFP4
+from schemes.builtin import MXFP4, NVFP4
 
 from .encodings import Affine, Encoding, OtherFloat8, Packed, ScaledFloat8
 from .header import DTYPE_NAMES, DTYPES, FLOATS, Stored
@@ -45,27 +44,26 @@ def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(stored: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Logical]:
+    declared = quantization_config(config)
+    method = str(declared.get("quant_method", "")).lower()
+    ours = read_plugin_config(declared).modules if method == PLUGIN_METHOD else {}
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, tensor in stored.items():
         module, _, suffix = name.rpartition(".")
-        if suffix in _FOREIGN:
+        if suffix in _FOREIGN and module not in ours:
             raise QuantizeError(
                 f"{name} shows a {_FOREIGN[suffix]} checkpoint, which cannot be read; {_USE_THE_ORIGINAL}"
             )
         modules[module][suffix] = tensor
-    declared = quantization_config(config)
-    method = str(declared.get("quant_method", "")).lower()
     if method in _FOREIGN_METHODS and not any("biases" in parts for parts in modules.values()):
         raise QuantizeError(f"config.json declares {method.upper()}, which cannot be read; {_USE_THE_ORIGINAL}")
-    ours = read_plugin_config(declared).modules if method == PLUGIN_METHOD else {}
     found = []
     for module, parts in modules.items():
         found += _take_stacked(module, parts, config)
-        if quantized := _take_quantized(module, f"{module}.weight", parts, config, ours.get(module)):
-            found.append(quantized)
+        declared_own = _take_own(module, ours[module], parts) if module in ours else None
+        found += filter(None, [declared_own or _take_quantized(module, f"{module}.weight", parts, config)])
         found += map(_plain_tensor, parts.values())
-    undo_conversion(tensors := {tensor.name: tensor for tensor in found})
-    return tensors
+    return undo_conversion({tensor.name: tensor for tensor in found})
 
 
 def _plain_tensor(tensor: Stored) -> Logical:
@@ -91,15 +89,13 @@ def _take_stacked(module: str, parts: dict[str, Stored], config: Mapping[str, An
         elif (blocks := own.get("weight_packed")) and len(blocks.shape) == 4:
             own["weight_packed"] = blocks.viewed(blocks.dtype, *blocks.shape[:2], math.prod(blocks.shape[2:]))
         name = f"{module}.{stem}"
-        if (tensor := _take_quantized(name, name, own, config, None)) is None:
+        if (tensor := _take_quantized(name, name, own, config)) is None:
             raise QuantizeError(f"{name} has scales but no quantized values; the checkpoint is incomplete")
         found.append(tensor)
     return found
 
 
-def _take_quantized(
-    module: str, name: str, parts: dict[str, Stored], config: Mapping[str, Any], ours: Scheme | None
-) -> Logical | None:
+def _take_quantized(module: str, name: str, parts: dict[str, Stored], config: Mapping[str, Any]) -> Logical | None:
     """Removes from `parts` the tensors that make up one quantized weight."""
     suffix = "weight_packed" if "weight_packed" in parts else "weight"
     codes = parts.get(suffix)
@@ -119,11 +115,7 @@ def _take_quantized(
     width *= DTYPES[codes.dtype].itemsize
     own = {"weight_packed": codes.viewed("U8", *lead, width), "weight_scale": scale}
     groups, chosen = scale.shape[-1], None
-    if ours is not None:
-        chosen, columns = _packed(ours.name, ours.values.bits, ours), width * 8 // ours.values.bits
-        own |= {key: parts.pop(key) for key in ours._tensors(1, 128) if key in parts}
-        _check_own(module, ours, own, lead[-1], columns)
-    elif scale.dtype in _EXPONENTS and width == groups * 16 and codes.dtype != "I32":
+    if scale.dtype in _EXPONENTS and width == groups * 16 and codes.dtype != "I32":
         chosen, columns = _packed("MXFP4", 4, MXFP4), width * 2
         own["weight_scale"] = scale.viewed("U8", *scale.shape)
     elif scale.dtype == "F8_E4M3" and width == groups * 8:
@@ -157,15 +149,24 @@ def _misfit(codes: Stored, scale: Stored) -> QuantizeError:
     )
 
 
-def _check_own(module: str, scheme: Scheme, parts: Mapping[str, Stored], rows: int, columns: int) -> None:
-    for suffix, spec in scheme._tensors(rows, columns).items():
-        part, expected = parts.get(suffix), (DTYPE_NAMES[spec.dtype], spec.shape)
-        if part is None or (part.dtype, part.shape) != expected:
+def _take_own(module: str, scheme: Scheme, parts: dict[str, Stored]) -> Logical | None:
+    """Removes from `parts` the tensors of a module that our own config describes."""
+    if (codes := parts.get(scheme.codes_suffix)) is None or len(codes.shape) < 2:
+        return None
+    shape, own = scheme.matrix_shape(codes.shape), {}
+    for suffix, spec in scheme.tensors(*shape).items():
+        part, dtype = parts.pop(plugin_suffix(scheme, suffix), None), DTYPE_NAMES[spec.dtype]
+        # Block scales that were carried over keep the float that they had.
+        if not part or part.shape != spec.shape or part.dtype not in (FLOATS if dtype == "F32" else (dtype,)):
             fault = "is missing" if part is None else f"is {part.dtype} {list(part.shape)}"
             raise QuantizeError(
-                f"{module}.{suffix} {fault}, but config.json says {scheme.name}, which needs "
-                f"{expected[0]} {list(expected[1])}; quantize the model again"
+                f"{module}.{plugin_suffix(scheme, suffix)} {fault}, but config.json says {scheme.name}, which needs "
+                f"{dtype} {list(spec.shape)}; quantize the model again"
             )
+        own[suffix] = part
+    if not scheme.takes(*shape):
+        raise QuantizeError(f"{codes.name} is not whole tiles of {scheme.name}; quantize the model again")
+    return Logical(f"{module}.weight", shape, _packed(scheme.name, scheme.codec.bits, scheme), own)
 
 
 def _float8(codes: Stored, scale: Stored, config: Mapping[str, Any]) -> tuple[Encoding, Stored]:

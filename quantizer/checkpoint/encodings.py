@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from schemes import BlockScales, Float8, Scheme
-from schemes.builtin.fp8 import FP8_BLOCK, FP8_CHANNEL
+from schemes.builtin import FP8_BLOCK, FP8_CHANNEL
 from schemes.codecs.scalar.scales import power_of_two
 from schemes.packing import unpack
 
@@ -26,6 +26,11 @@ class Encoding:
     def scheme(self) -> Scheme | None:
         """The scheme that holds the same codes, so that they can be moved without loss."""
         return None
+
+    @property
+    def row_alignment(self) -> int:
+        """Runs of rows decode on their own if they start and end at multiples of this."""
+        return 1
 
     def row_span(self, suffix: str) -> int:
         """How many rows one entry of this tensor's first axis covers; 0 if it serves them all."""
@@ -50,7 +55,11 @@ class Packed(Encoding):
 
     @cached_property
     def _spans(self) -> dict[str, int]:
-        return {suffix: spec.row_span for suffix, spec in self.format._tensors(1, 128).items()}
+        return {suffix: spec.row_span for suffix, spec in self.format.tensors(*self.format.codec.tile).items()}
+
+    @property
+    def row_alignment(self) -> int:
+        return self.format.row_alignment
 
     def row_span(self, suffix: str) -> int:
         return self._spans.get(suffix, 0)
@@ -80,6 +89,10 @@ class ScaledFloat8(Encoding):
     @cached_property
     def scheme(self) -> Scheme | None:
         return next((known for known in (FP8_BLOCK, FP8_CHANNEL) if known == self._format), None)
+
+    @property
+    def row_alignment(self) -> int:
+        return self.rows or 1
 
     def row_span(self, suffix: str) -> int:
         return self.rows if suffix == "weight_scale" else 1

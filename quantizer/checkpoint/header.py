@@ -1,6 +1,5 @@
 """Parses and checks safetensors headers. docs/sources.md states the limits."""
 
-import json
 import math
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from quantizer.core.errors import QuantizeError
+from quantizer.formats.documents import parse_json, refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 MAX_JSON_BYTES = 256 << 20
@@ -65,35 +65,6 @@ class Stored(NamedTuple):
     def viewed(self, dtype: str, *shape: int) -> "Stored":
         same = dtype == self.dtype and shape == self.shape
         return self if same else Stored(self.name, dtype, shape, self.file, self.offset)
-
-
-def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"{key} appears twice")
-            seen.add(key)
-    return result
-
-
-def refuse_lfs_pointer(data: bytes, file: str) -> None:
-    if data.startswith(b"version https://git-lfs"):
-        raise QuantizeError(f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
-
-
-def parse_json(data: bytes, file: str, unique_keys: bool = False) -> dict[str, Any]:
-    refuse_lfs_pointer(data, file)
-    try:
-        parsed = json.loads(data, object_pairs_hook=_refuse_duplicates if unique_keys else None)
-    except RecursionError:
-        raise QuantizeError(f"{file} is nested too deeply to be a model's JSON; download it again") from None
-    except ValueError as error:
-        raise QuantizeError(f"{file} holds invalid JSON ({error}); mend it or download it again") from None
-    if not isinstance(parsed, dict):
-        raise QuantizeError(f"{file} must hold a JSON object; mend it or download it again")
-    return parsed
 
 
 def read_header(file: str, read: Callable[[int, int], tuple[bytes, int]]) -> list[Stored]:

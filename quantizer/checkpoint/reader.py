@@ -17,7 +17,7 @@ from .header import DTYPES, Stored
 from .tensors import Logical, Matrix
 
 CPU = torch.device("cpu")
-_ROWS_OF_WEIGHTS = 1 << 22
+_RUN_WEIGHTS, _MOST_KEPT_BYTES = 1 << 22, 128 << 20
 
 
 def aligned(count: int) -> int:
@@ -26,7 +26,7 @@ def aligned(count: int) -> int:
 
 
 class Arena:
-    """Hands out pieces of one host buffer, pinned if a GPU will copy them."""
+    """Hands out slices of one host buffer, pinned if a GPU will copy them."""
 
     def __init__(self, pinned: bool) -> None:
         self._pinned, self._used = pinned, 0
@@ -35,14 +35,14 @@ class Arena:
 
     def reserve(self, count: int) -> None:
         if self._used + count > len(self._buffer):
-            # Earlier pieces keep the old buffer alive for as long as they need it.
+            # Earlier slices keep the old buffer alive for as long as they need it.
             size = 1 << max(self._used + count - 1, 1 << 20).bit_length()
             self._buffer, self._used, self._views = torch.empty(size, dtype=torch.uint8, pin_memory=self._pinned), 0, {}
 
     def take(self, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[Tensor, np.ndarray]:
         """A tensor, and its bytes."""
         self.reserve(count := math.prod(shape) * dtype.itemsize)
-        # Remembered, since each call into torch hands Python's lock to another thread.
+        # Cached, since each call into torch releases the GIL, and getting it back is slow.
         if (key := (self._used, dtype, shape)) not in self._views:
             raw = self._buffer[self._used : self._used + count]
             self._views[key] = raw.view(dtype).view(shape), raw.numpy()
@@ -51,6 +51,8 @@ class Arena:
 
     def reset(self) -> None:
         self._used = 0
+        if len(self._buffer) > _MOST_KEPT_BYTES:
+            self._buffer, self._views = torch.empty(0, dtype=torch.uint8), {}
 
 
 class Reader:
@@ -104,7 +106,7 @@ class Reader:
         return matrix.decode(tensors, early, stop - start)
 
     def fill(self, out: Tensor, matrix: Matrix) -> Tensor:
-        for start, stop in row_runs(matrix, _ROWS_OF_WEIGHTS):
+        for start, stop in row_runs(matrix, _RUN_WEIGHTS):
             out[start:stop] = self.rows(matrix, start, stop)
         return out
 
@@ -116,7 +118,7 @@ class Reader:
             return raw.to(self.device, dtype if raw.is_floating_point() else raw.dtype, copy=True)
         out = torch.empty(tensor.shape, dtype=dtype, device=self.device)
         for matrix in matrices_of(tensor):
-            self.fill(out.view(-1, matrix.rows, matrix.columns)[matrix.index or 0], matrix)
+            self.fill(out.view(-1, matrix.rows, matrix.columns)[matrix.expert or 0], matrix)
         return out
 
 

@@ -2,13 +2,10 @@
 
 from pathlib import PurePosixPath
 
-from .checkpoint import CONFIG, INDEX, PICKLES, Checkpoint
-from .store import VERSION_CONTROL
+from quantizer.formats.names import CONFIG, INDEX, KERNELS, MANIFEST, TUNING
 
-MANIFEST = "nibblewise.json"
-TUNING = "nibblewise_tuning.json"
-CARD, SOURCE_CARD = "README.md", "README.source.md"
-KERNELS = "kernels"
+from .checkpoint import PICKLES, Checkpoint
+from .store import VERSION_CONTROL
 
 _WEIGHTS = (".safetensors", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".npz", ".ot", ".tflite", *PICKLES)
 _STALE = (

@@ -1,9 +1,10 @@
 """Cuts stacked experts into matrices, and puts them back together."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from quantizer.core.errors import QuantizeError
+from quantizer.formats.manifest import Stack
 
 from .reader import matrices_of
 from .tensors import Logical, Matrix
@@ -42,18 +43,18 @@ class Restored(NamedTuple):
         return [matrix for piece in self.pieces for matrix in matrices_of(piece)]
 
 
-def restore(tensors: Mapping[str, Logical], stacks: Mapping[str, Mapping[str, Any]]) -> dict[str, Restored]:
+def restore(tensors: Mapping[str, Logical], stacks: Mapping[str, Stack]) -> dict[str, Restored]:
     left, restored = dict(tensors), {}
     for name, stack in stacks.items():
         try:
             pieces = [
                 left.pop(part.replace("{E}", str(expert)) + ".weight")
-                for expert in range(stack["experts"])
-                for part in stack["parts"]
+                for expert in range(stack.experts)
+                for part in stack.parts
             ]
         except KeyError as error:
             raise QuantizeError(f"{error.args[0]} is missing; `quantize verify` lists all the damage") from None
-        rows, columns = pieces[0].shape[0] * len(stack["parts"]), pieces[0].shape[1]
-        shape = (stack["experts"], *((columns, rows) if stack["transposed"] else (rows, columns)))
-        restored[name] = Restored(shape, pieces, stack["transposed"])
+        rows, columns = pieces[0].shape[0] * len(stack.parts), pieces[0].shape[1]
+        shape = (stack.experts, *((columns, rows) if stack.transposed else (rows, columns)))
+        restored[name] = Restored(shape, pieces, stack.transposed)
     return restored | {name: Restored.of(tensor) for name, tensor in left.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,8 +10,7 @@ from .encodings import Encoding, Tensors
 from .header import Stored
 
 
-@dataclass(slots=True, eq=False)
-class Logical:
+class Logical(NamedTuple):
     """A tensor as the model sees it. A quantized one is stored as several."""
 
     name: str
@@ -39,15 +38,14 @@ class Logical:
         yield from self.extras
 
 
-@dataclass(slots=True, eq=False)
-class Matrix:
-    """[rows, columns] of a logical tensor: all of it, or one projection of one stacked expert."""
+class Matrix(NamedTuple):
+    """[out_features, in_features] of a logical tensor: all of it, or one projection of one stacked expert."""
 
     name: str
     rows: int
     columns: int
     tensor: Logical
-    index: int | None = None
+    expert: int | None = None
     first_row: int = 0
     transposed: bool = False
 
@@ -65,19 +63,18 @@ class Matrix:
 
     @property
     def starts_on_a_block(self) -> bool:
-        spans = (self.encoding.row_span(suffix) or 1 for suffix in self.tensor.parts)
-        return not self.first_row or all(self.first_row % span == 0 for span in spans)
+        return self.first_row % self.encoding.row_alignment == 0
 
     def stored_rows(self, start: int, stop: int) -> tuple[dict[str, Stored], int]:
-        """What holds these rows, widened to whole scale blocks, and how many rows too early it starts."""
+        """What holds these rows, widened to whole tiles, and how many rows too early it starts."""
         parts = self.tensor.parts
-        if self.index is not None:
-            parts = {suffix: part.at(self.index if part.shape[0] > 1 else 0) for suffix, part in parts.items()}
+        if self.expert is not None:
+            parts = {suffix: part.at(self.expert if part.shape[0] > 1 else 0) for suffix, part in parts.items()}
         if self.transposed:
             return parts, self.first_row + start
+        start, stop, alignment = self.first_row + start, self.first_row + stop, self.encoding.row_alignment
+        early, stop = start % alignment, min(stop + -stop % alignment, self.tensor.shape[-2])
         spans = {suffix: self.encoding.row_span(suffix) for suffix in parts}
-        start, stop = self.first_row + start, self.first_row + stop
-        early = start % max(spans.values())
         return {
             suffix: part.rows((start - early) // span, -(-stop // span)) if (span := spans[suffix]) else part
             for suffix, part in parts.items()

@@ -18,7 +18,7 @@ def list_command() -> None:
         schemes = [
             (
                 " = ".join((scheme.name, *scheme.aliases)),
-                f"{scheme._nominal_bits:.2f}",
+                f"{scheme.nominal_bits:.2f}",
                 "stock vLLM" if LAYOUTS[0].serves(scheme) else "plug-in",
                 scheme.summary,
             )
@@ -42,9 +42,9 @@ def inspect(model: str, revision: str | None, family: str | None, draft: bool) -
     with user_errors():
         from quantizer.checkpoint.checkpoint import open_checkpoint
         from quantizer.commands import inspect as job
-        from quantizer.model.model import take_inventory
+        from quantizer.model.model import read_model
 
         if draft and family:
             raise click.UsageError("--draft starts from the built-in rules; drop --family.")
-        inventory = take_inventory(open_checkpoint(model, revision), family)
-        click.echo(job.draft(inventory) if draft else job.describe(inventory))
+        found = read_model(open_checkpoint(model, revision), family)
+        click.echo(job.draft(found) if draft else job.describe(found))

@@ -64,7 +64,7 @@ def _experts(text: str | None) -> list[tuple[int, int]]:
 )
 @click.option("--expert-parallel", is_flag=True, help="With --tp: experts stay whole.")
 @click.option("--shard-size", default=Options().shard_size, metavar="SIZE", show_default=True)
-@click.option("--calibrate", is_flag=True, help="Measure the model on a built-in sample, and feed errors back.")
+@click.option("--calibrate", is_flag=True, help="Measure the model on a built-in sample, and round with LDLQ.")
 @click.option("--calibrate-text", metavar="FILE", help="Calibrate on this text instead.")
 @click.option("--save-statistics", metavar="FILE", help="Keep what calibration measures.")
 @click.option("--statistics", metavar="FILE", help="Reuse that.")

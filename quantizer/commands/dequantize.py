@@ -7,21 +7,22 @@ from pathlib import Path
 from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from quantizer.checkpoint.header import FLOATS
 from quantizer.checkpoint.reader import matrices_of
-from quantizer.checkpoint.side_files import CARD, SOURCE_CARD, side_files
+from quantizer.checkpoint.side_files import side_files
 from quantizer.core.errors import QuantizeError
 from quantizer.core.messages import natural_key, parse_size
 from quantizer.core.options import Options
 from quantizer.core.version import VERSION
-from quantizer.execution.executors import Workforce
+from quantizer.execution.launcher import Launcher
+from quantizer.execution.scheduler import Scheduler
 from quantizer.execution.units import cut_units
-from quantizer.formats.manifest import digest
-from quantizer.model.plain import plain_tensors
+from quantizer.formats.documents import digest
+from quantizer.formats.manifest import Run
+from quantizer.formats.names import CARD, SOURCE_CARD
+from quantizer.model.plain import plain_tensors, with_quantization
 from quantizer.planning.conversion import decode_tasks
-from quantizer.planning.plan import with_quantization
 from quantizer.planning.tasks import Convert, Slot, Task, copy_of, place
 from quantizer.verification import require_intact
-from quantizer.writer.finish import shard_checksums, write_side_files
-from quantizer.writer.shards import fill_shards, with_workforce
+from quantizer.writer.finish import write_side_files
 from quantizer.writer.staging import Staging, check_output
 
 DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
@@ -38,7 +39,7 @@ def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, pro
         for section in (config, config.get("text_config") or {}):
             section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
     tasks = list(_tasks(checkpoint, DTYPES[dtype] if dtype else _usual_dtype(checkpoint), widen=dtype == "float32"))
-    shards, units = place(tasks, parse_size(Options().shard_size)), cut_units(tasks, {})
+    shards = place(tasks, parse_size(Options().shard_size))
     files: dict[str, Path | bytes] = {file: checkpoint.store.path(file) for file in side_files(checkpoint)[0]}
     if SOURCE_CARD in files:
         files[CARD] = files.pop(SOURCE_CARD)
@@ -47,10 +48,11 @@ def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, pro
         "an option": str(dtype),
         "the version of nibblewise": VERSION,
     }
-    with closing(Workforce(Options(device="cpu"))) as workforce, Staging(output, identity, overwrite).held() as staging:
+    with closing(Launcher(Options(device="cpu"))) as launcher, Staging(output, identity, overwrite).held() as staging:
         if not staging.finished:
-            outcomes = fill_shards(checkpoint, shards, units, staging, with_workforce(workforce, staging), progress)
-            write_side_files(staging.files, shards, shard_checksums(shards, units, outcomes), config, files, {}, {})
+            scheduler = Scheduler(checkpoint, shards, cut_units(tasks, shards, {}), staging)
+            results = scheduler.run([scheduler.pending], launcher, progress)
+            write_side_files(staging.files, shards, results, config, files, {}, Run())
             staging.commit()
     return output
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from quantizer.checkpoint.checkpoint import open_checkpoint
 from quantizer.checkpoint.detection import quantization_config
-from quantizer.checkpoint.side_files import TUNING
+from quantizer.core.devices import parse_devices
 from quantizer.core.errors import QuantizeError
 from quantizer.core.progress import progress_bar
-from quantizer.execution.resources import parse_devices
+from quantizer.formats.names import TUNING
 from quantizer.formats.plugin_config import PLUGIN_METHOD
 from quantizer.formats.tuning import add_tuning, read_tuning
-from quantizer.model.model import take_inventory
+from quantizer.model.model import read_model
 from quantizer.tuning.shapes import shapes_of
 from schemes.kernels.device import uses_triton
 
@@ -26,7 +26,7 @@ def run(
     if quantization_config(checkpoint.config).get("quant_method") != PLUGIN_METHOD:
         raise QuantizeError(f"{folder} is not in the plug-in layout, so it runs none of our kernels")
     read_tuning(folder)
-    shapes, where = shapes_of(take_inventory(checkpoint, family), tp, expert_parallel), parse_devices(device)[0]
+    shapes, where = shapes_of(read_model(checkpoint, family), tp, expert_parallel), parse_devices(device)[0]
     if not uses_triton(where):
         raise QuantizeError("tuning needs the kind of GPU that will serve the model, and none is in use")
     from quantizer.tuning.search import tune_shape

@@ -7,30 +7,30 @@ try:
 except ImportError:
     from zlib import crc32
 
-__all__ = ["POLYNOMIAL", "crc32", "join", "shift", "times"]
+__all__ = ["crc32", "join"]
 
-POLYNOMIAL = 0xEDB88320
+_POLYNOMIAL = 0xEDB88320
 _ONE = 1 << 31  # Polynomials are stored with x^0 in the top bit.
 
 
-def times(a: int, b: int) -> int:
+def _times(a: int, b: int) -> int:
     product = 0
     for bit in range(31, -1, -1):
         if a >> bit & 1:
             product ^= b
-        b = b >> 1 ^ (POLYNOMIAL if b & 1 else 0)
+        b = b >> 1 ^ (_POLYNOMIAL if b & 1 else 0)
     return product
 
 
 @lru_cache(maxsize=4096)
-def shift(length: int) -> int:
+def _shift(length: int) -> int:
     """x^(8 * length), modulo the polynomial."""
     if length < 2:
         return _ONE >> 8 * length
-    half = shift(length // 2)
-    return times(times(half, half), shift(length % 2))
+    half = _shift(length // 2)
+    return _times(_times(half, half), _shift(length % 2))
 
 
 def join(first: int, second: int, second_length: int) -> int:
     """The CRC-32 of two runs of bytes, from theirs."""
-    return times(first, shift(second_length)) ^ second if first else second
+    return _times(first, _shift(second_length)) ^ second if first else second

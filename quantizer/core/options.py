@@ -49,6 +49,7 @@ class Options:
     push: str | None = None
     private: bool = False
 
-    @property
-    def _allocates(self) -> bool:
-        return any(goal is not None for goal in (self.fit, self.target_size, self.target_bits))
+
+def allocates(options: Options) -> bool:
+    """Whether schemes are chosen to meet a budget."""
+    return any(goal is not None for goal in (options.fit, options.target_size, options.target_bits))

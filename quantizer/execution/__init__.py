@@ -1,1 +1,4 @@
-"""Units of work: read these rows, convert them, write at this offset. Each is independent and repeatable."""
+"""Carries out a plan. The scheduler hands batches of units to an executor, whose workers do them.
+
+A unit is "read these rows, convert them, write at this offset". Each is independent and repeatable.
+"""

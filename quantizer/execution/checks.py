@@ -6,7 +6,7 @@ from torch import Tensor
 from quantizer.checkpoint.reader import Reader, row_runs
 from quantizer.checkpoint.tensors import Matrix
 from quantizer.core.errors import BadWeights
-from schemes.codecs.scalar.values import holds_nan
+from schemes.codecs.fp8 import holds_nan
 
 
 def has_non_finite(tensor: Tensor) -> bool:
@@ -25,7 +25,7 @@ def bad_weights(reader: Reader, matrix: Matrix, scheme_name: str = "any scheme")
         if has_non_finite(rows):
             row, column = (~rows.isfinite()).nonzero()[0].tolist()
             place = [matrix.first_row + start + row, column][:: -1 if matrix.transposed else 1]
-            position = place if matrix.index is None else [matrix.index, *place]
+            position = place if matrix.expert is None else [matrix.expert, *place]
             value = "NaN" if rows[row, column].isnan() else "Inf"
             return BadWeights(
                 f"{matrix.tensor.name} holds {value} at {position}, in itself or its scale; the source is "

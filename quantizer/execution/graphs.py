@@ -1,4 +1,4 @@
-"""Replays a bundle's whole encoding on the GPU as one graph.
+"""Replays a micro-batch's whole encoding as one CUDA graph.
 
 Launching forty kernels a matrix one by one takes Python longer than the GPU needs for them.
 """
@@ -7,6 +7,7 @@ import math
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from quantizer.checkpoint.reader import Arena
 
-Work = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+Work = Callable[[Mapping[Hashable, Tensor]], Mapping[Hashable, Tensor]]
 
 _MOST_GRAPHS = 32
 _WORTH_A_GRAPH = 3  # times seen
@@ -22,35 +23,35 @@ _capturing = threading.Lock()  # Freeing cached memory is not allowed while any 
 
 
 class _Graph:
-    def __init__(self, work: Work, inputs: Mapping[str, Tensor], lane: "Lane") -> None:
-        self.inputs = {name: lane.buffer(name, tensor).copy_(tensor) for name, tensor in inputs.items()}
+    def __init__(self, work: Work, inputs: Mapping[Hashable, Tensor], owner: "GraphStream") -> None:
+        self.inputs = {name: owner.buffer(name, tensor).copy_(tensor) for name, tensor in inputs.items()}
         self.graph, self.places, end = torch.cuda.CUDAGraph(), {}, 0
         # A plain run first, which compiles the kernels.
         for name, tensor in work(self.inputs).items():
             self.places[name], end = slice(end, end + tensor.nbytes), end + math.ceil(tensor.nbytes / 16) * 16
-        self.output = lane.buffer("output", torch.empty(end, dtype=torch.uint8, device="meta"))
-        with _capturing, torch.cuda.stream(lane.capture_stream):
+        self.output = owner.buffer("output", torch.empty(end, dtype=torch.uint8, device="meta"))
+        with _capturing, torch.cuda.stream(owner.capture_stream):
             torch.cuda.empty_cache()
-            self.graph.capture_begin(lane.pool, capture_error_mode="thread_local")
+            self.graph.capture_begin(owner.pool, capture_error_mode="thread_local")
             try:
                 for name, tensor in work(self.inputs).items():
                     self.output[self.places[name]].view(tensor.dtype).view(tensor.shape).copy_(tensor)
             except BaseException:
                 # A pool whose only graph is dropped cannot be used again.
-                lane.pool = torch.cuda.graph_pool_handle()
+                owner.pool = torch.cuda.graph_pool_handle()
                 raise
             finally:
                 self.graph.capture_end()
 
 
-class Lane:
-    """A stream with its buffers and graphs. Several threads take turns on one, between their reads and writes."""
+class GraphStream:
+    """A CUDA stream with its buffers and graphs. Several threads take turns on one, between their reads and writes."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pool = device, torch.cuda.graph_pool_handle()
         self.stream, self.capture_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._lock = threading.Lock()
-        self._buffers: dict[str, Tensor] = {}
+        self._buffers: dict[Hashable, Tensor] = {}
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._seen: Counter[Hashable] = Counter()
 
@@ -67,13 +68,13 @@ class Lane:
             self._buffers.clear()
             self.pool = torch.cuda.graph_pool_handle()
 
-    def buffer(self, name: str, like: Tensor) -> Tensor:
-        """Shared by the lane's graphs, which never overlap."""
+    def buffer(self, name: Hashable, like: Tensor) -> Tensor:
+        """Shared by the stream's graphs, which never overlap."""
         if name not in self._buffers or len(self._buffers[name]) < like.nbytes:
             self._buffers[name] = torch.empty(1 << like.nbytes.bit_length(), dtype=torch.uint8, device=self.device)
         return self._buffers[name][: like.nbytes].view(like.dtype).view(like.shape)
 
-    def run(self, key: Hashable, work: Work, inputs: Mapping[str, Tensor], arena: Arena) -> dict[str, np.ndarray]:
+    def run(self, key: Hashable, work: Work, inputs: Mapping[Hashable, Tensor], arena: Arena) -> dict[Any, np.ndarray]:
         """The bytes of each result, which replace all that `arena` held.
 
         `work` must do the same for the same key and shapes, and never wait.
@@ -88,7 +89,7 @@ class Lane:
                 self._graphs.popitem(last=False)
             arena.reset()
             host, data = arena.take(torch.uint8, tuple(graph.output.shape))
-            # As few calls as can be: each hands Python's lock to another thread, which is slow.
+            # As few calls as can be: each releases the GIL.
             torch._foreach_copy_(list(graph.inputs.values()), list(inputs.values()), non_blocking=True)
             graph.graph.replay()
             host.copy_(graph.output)

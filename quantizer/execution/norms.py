@@ -9,7 +9,7 @@ from model_registry.rules import FEED_FORWARD
 from quantizer.checkpoint.header import DTYPES
 from quantizer.checkpoint.tensors import Logical
 from quantizer.core.errors import BadWeights
-from quantizer.model.model import Group, Inventory
+from quantizer.model.model import Group, Model
 
 from .checks import has_non_finite
 
@@ -18,13 +18,13 @@ _QUIETEST, _EXPONENT, _LIMITS = 0.1, -0.75, (0.25, 100.0)
 
 
 class Norms:
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+    def __init__(self, model: Model) -> None:
+        self._model = model
         self._gains: dict[str, Tensor] = {}
 
     def before(self, group: Group) -> Logical | None:
         matrix, target = group.members[0]
-        norm = self._inventory.checkpoint.tensors.get(f"{target.place.prefix}{target.rule.norm}.weight")
+        norm = self._model.checkpoint.tensors.get(f"{target.place.prefix}{target.rule.norm}.weight")
         return norm if norm and norm.shape == (matrix.columns,) else None
 
     def importance(self, norm: Logical) -> Tensor:
@@ -39,7 +39,7 @@ class Norms:
 
         A small gain therefore marks a large input, not an unimportant one.
         """
-        groups = (g for g in self._inventory.groups if g.target.role in FEED_FORWARD and not g.target.expert)
+        groups = (g for g in self._model.groups if g.target.role in FEED_FORWARD and not g.target.expert)
         norms = {norm.name: norm for group in groups if (norm := self.before(group))}
         if len({norm.shape for norm in norms.values()}) != 1:
             return None
@@ -51,9 +51,9 @@ class Norms:
         """Relative to its median. Read by itself, so that a Hub model's shards need not be fetched for it."""
         if norm.name not in self._gains:
             stored = norm.parts["weight"]
-            data = self._inventory.checkpoint.store.read(stored.file, stored.offset, stored.nbytes)[0]
+            data = self._model.checkpoint.store.read(stored.file, stored.offset, stored.nbytes)[0]
             gain = norm.encoding.decode({"weight": torch.frombuffer(bytearray(data), dtype=DTYPES[stored.dtype])})
-            if has_non_finite(squared := (gain + self._inventory.family.norm_offset).square()):
+            if has_non_finite(squared := (gain + self._model.family.norm_offset).square()):
                 raise BadWeights(f"{norm.name} holds NaN or Inf; the source is damaged, so download it again")
             self._gains[norm.name] = squared / squared.median().clamp(min=1e-6 * float(squared.max()) + 1e-30)
         return self._gains[norm.name]

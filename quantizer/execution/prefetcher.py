@@ -14,7 +14,7 @@ from .units import Unit
 AHEAD = 2
 
 
-class Supply:
+class Prefetcher:
     def __init__(self, checkpoint: Checkpoint, folder: Path) -> None:
         self._store, self._folder = checkpoint.store, folder
         store, shards = checkpoint.store, checkpoint.shards

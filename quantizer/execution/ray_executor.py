@@ -1,4 +1,4 @@
-"""Crews on a Ray cluster: one on each node, since one node owns each output shard."""
+"""Executors on a Ray cluster: one on each node, since one node owns each output shard."""
 
 import logging
 import os
@@ -7,47 +7,49 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from quantizer.core.devices import device_kind
 from quantizer.core.errors import QuantizeError
 from quantizer.core.files import sync_file
 from quantizer.core.options import Options
 from quantizer.core.version import VERSION
+from quantizer.writer.journal import UnitResult
 
-from .process_executor import CrewLost, ProcessCrew, Team
-from .resources import device_kind, shares
-from .thread_executor import Crew
-from .units import Outcome, Unit
+from .process_executor import ExecutorLost, ExecutorPool, ProcessExecutor
+from .resources import budgets
+from .thread_executor import Executor, ThreadExecutor
+from .units import Unit, batches
 
 
 class _Node:
     """The actor."""
 
     def __init__(self, options: Options) -> None:
-        self._shares = shares(options)
+        self._budgets = budgets(options)
 
     def describe(self) -> tuple[str, str]:
-        return VERSION, " + ".join(sorted({device_kind(share.device) for share in self._shares}))
+        return VERSION, " + ".join(sorted({device_kind(budget.device) for budget in self._budgets}))
 
     def start(self, sources: Mapping[str, Path], folder: Path) -> None:
         if not folder.is_dir():
             raise QuantizeError(f"a Ray node cannot see {folder}; source and output must be on shared storage")
         self._folder = folder
-        first, *others = self._shares
-        self._pool = (
-            Team([ProcessCrew(sources, folder, s) for s in self._shares], False)
+        first, *others = self._budgets
+        self._executor: Executor = (
+            ExecutorPool([ProcessExecutor(sources, folder, own) for own in self._budgets], False)
             if others
-            else Crew(sources, folder, first)
+            else ThreadExecutor(sources, folder, first)
         )
 
-    def run(self, batch: list[Unit]) -> list[Outcome]:
-        step = 1 if isinstance(self._pool, Crew) else -(-len(batch) // len(self._shares))
-        futures = [self._pool.submit(batch[first : first + step]) for first in range(0, len(batch), step)]
-        outcomes = [outcome for future in futures for outcome in future.result()]
+    def run(self, batch: list[Unit]) -> list[UnitResult]:
+        weights = sum(unit.weights for unit in batch) // len(self._budgets) if len(self._budgets) > 1 else 1
+        futures = [self._executor.submit(part) for part in batches(batch, weights, open_shards=1)]
+        results = [result for future in futures for result in future.result()]
         # Only this machine can make its writes durable.
         sync_file(self._folder / batch[0].output_file)
-        return outcomes
+        return results
 
 
-class _RayCrew:
+class RayExecutor:
     def __init__(self, ray: Any, node: dict[str, Any], options: Options) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -67,9 +69,9 @@ class _RayCrew:
         except errors.RayTaskError as error:
             raise error.cause from error
         except errors.RayError as error:
-            raise CrewLost(str(error).strip().splitlines()[-1]) from error
+            raise ExecutorLost(str(error).strip().splitlines()[-1]) from error
 
-    def run(self, batch: list[Unit]) -> list[Outcome]:
+    def run(self, batch: list[Unit]) -> list[UnitResult]:
         return list(self.call("run", batch))
 
     def successor(self) -> None:
@@ -97,10 +99,10 @@ class Cluster:
         nodes = [node for node in ray.nodes() if node["Alive"] and {"CPU", "GPU"} & set(node["Resources"])]
         if options.device != "cpu" and any("GPU" in node["Resources"] for node in nodes):
             nodes = [node for node in nodes if "GPU" in node["Resources"]]
-        self._crews = [_RayCrew(ray, node, options) for node in nodes]
+        self.executors = [RayExecutor(ray, node, options) for node in nodes]
         try:
-            found = {crew.call("describe") for crew in self._crews}
-        except CrewLost as error:
+            found = {executor.call("describe") for executor in self.executors}
+        except ExecutorLost as error:
             self.close()
             raise QuantizeError(f"a Ray node cannot start nibblewise ({error}); install it on every node") from error
         if {version for version, _ in found} != {VERSION}:
@@ -108,10 +110,10 @@ class Cluster:
             raise QuantizeError(f"the Ray cluster needs nodes with CPUs or GPUs, each with nibblewise {VERSION}")
         self.device_kind = " + ".join(sorted({kind for _, kind in found}))
 
-    def team(self, sources: Mapping[str, Path], folder: Path) -> Team:
-        for crew in self._crews:
-            crew.call("start", sources, folder)
-        return Team(self._crews, owned_shards=True)
+    def pool(self, sources: Mapping[str, Path], folder: Path) -> ExecutorPool:
+        for executor in self.executors:
+            executor.call("start", sources, folder)
+        return ExecutorPool(self.executors, owned_shards=True)
 
     def close(self) -> None:
         if self._connected_here:

@@ -1,41 +1,88 @@
-"""Feeds a pool with batches until all are done."""
+"""Feeds an executor with batches, and journals what it has done."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
-from .prefetcher import Supply
-from .thread_executor import Pool
-from .units import Outcome, Unit, batches, batches_in_source_order
+from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.core.messages import log
+from quantizer.core.progress import progress_bar
+from quantizer.planning.tasks import Shard
+from quantizer.writer.journal import UnitResult
+from quantizer.writer.shards import open_shards
+from quantizer.writer.staging import Staging
+
+from .launcher import Launcher
+from .prefetcher import Prefetcher
+from .thread_executor import Executor
+from .units import Unit, batches, batches_in_source_order
+
+# Of Hessians in flight, for each that can be worked on at once. A larger one counts as this much.
+_HESSIAN_BYTES = 128 << 20
 
 
-def drive(units: Sequence[Unit], pool: Pool, supply: Supply, record: Callable[[list[Outcome]], None]) -> None:
-    if supply.remote:
-        queue = list(batches_in_source_order(units, pool.batch_weights))
-    else:
-        queue = list(batches(units, pool.batch_weights, pool.open_shards))
-    supply.expect(queue)
-    running: dict[Future[Any], list[Unit]] = {}
-    finished: SimpleQueue[Future[Any]] = SimpleQueue()
+def _hessian_bytes(batch: list[Unit]) -> int:
+    return min(batch[0].hessian.values.nbytes, _HESSIAN_BYTES) if batch[0].hessian else 0
 
-    def collect() -> None:
-        future = finished.get()
-        if (batch := running.pop(future, None)) is not None:
-            record(future.result())
-            supply.finish(batch)
 
-    for batch in queue:
-        for download in supply.request(batch):
+class Scheduler:
+    """Continues wherever an earlier run stopped: `pending` are the units that are left."""
+
+    def __init__(self, checkpoint: Checkpoint, shards: list[Shard], units: list[Unit], staging: Staging) -> None:
+        self._units, self._folder = units, staging.files
+        self._prefetcher = Prefetcher(checkpoint, staging.downloads)
+        self._journal = open_shards(shards, staging, self._prefetcher.disk_needed)
+        self.pending = [unit for unit in units if unit.number not in self._journal.results]
+        self._running: dict[Future[Any], list[Unit]] = {}
+        self._finished: SimpleQueue[Future[Any]] = SimpleQueue()
+
+    def run(self, waves: Iterable[list[Unit]], launcher: Launcher, progress: bool) -> list[UnitResult]:
+        """Returns a result for every unit. `waves` are the pending ones, each drawn once there is room for it."""
+        total, left = (sum(unit.weights for unit in units) for units in (self._units, self.pending))
+        if left < total:
+            log.info("continuing the earlier run, of which %.0f%% is done", 100 - 100 * left / total)
+        with (
+            closing(self._journal),
+            progress_bar(
+                total=total, initial=total - left, unit=" weights", unit_scale=True, shown=progress
+            ) as self._bar,
+            closing(launcher.start(self._prefetcher.paths, self._folder, left)) as executor,
+        ):
+            for wave in waves:
+                for batch in self._batches(wave, executor):
+                    self._submit(batch, executor, launcher.ldlq_slots * _HESSIAN_BYTES)
+            while self._running:
+                self._collect()
+        return [self._journal.results[unit.number] for unit in self._units]
+
+    def _batches(self, units: list[Unit], executor: Executor) -> list[list[Unit]]:
+        if not self._prefetcher.remote:
+            return list(batches(units, executor.batch_weights, executor.open_shards))
+        self._prefetcher.expect(queue := list(batches_in_source_order(units, executor.batch_weights)))
+        return queue
+
+    def _submit(self, batch: list[Unit], executor: Executor, hessian_room: int) -> None:
+        for download in self._prefetcher.request(batch):
             if not download.done():
-                download.add_done_callback(finished.put)
+                download.add_done_callback(self._finished.put)
             while not download.done():
-                collect()
+                self._collect()
             download.result()
-        while len(running) >= pool.capacity:
-            collect()
-        future = pool.submit(batch)
-        running[future] = batch
-        future.add_done_callback(finished.put)
-    while running:
-        collect()
+        while (
+            not self._finished.empty()
+            or len(self._running) >= executor.capacity
+            or sum(map(_hessian_bytes, [batch, *self._running.values()])) > hessian_room
+        ):
+            self._collect()
+        future = executor.submit(batch)
+        self._running[future] = batch
+        future.add_done_callback(self._finished.put)
+
+    def _collect(self) -> None:
+        future = self._finished.get()
+        if (batch := self._running.pop(future, None)) is not None:
+            self._journal.record(future.result())
+            self._bar.update(sum(unit.weights for unit in batch))
+            self._prefetcher.finish(batch)

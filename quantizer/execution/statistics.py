@@ -1,4 +1,4 @@
-"""What several units must share. Each statistic is a recipe that any worker can compute, with one result."""
+"""What several units must budget. Any worker can compute a statistic, and all get one result."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from quantizer.checkpoint.reader import Reader, row_runs
 from quantizer.checkpoint.tensors import Matrix
-from schemes.encoding import Guidance
-from schemes.importance import balance_for, floored
+from schemes import Transform
+from schemes.encoding import Statistics
+from schemes.importance import floored
 
 from .checks import bad_weights, has_non_finite
 
@@ -76,7 +78,7 @@ def _files(matrices: tuple[Matrix, ...], *statistics: Statistic | None) -> set[s
 
 
 @dataclass(frozen=True, eq=False)
-class Peak(Statistic):
+class Amax(Statistic):
     """The largest magnitude among fused matrices."""
 
     matrices: tuple[Matrix, ...]
@@ -86,8 +88,8 @@ class Peak(Statistic):
         return _files(self.matrices)
 
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
-        peaks = [peak for matrix in self.matrices for peak in _reduced(reader, matrix, lambda x: x.abs_().max())]
-        return torch.stack(peaks).max()
+        each = [amax for matrix in self.matrices for amax in _reduced(reader, matrix, lambda x: x.abs_().max())]
+        return torch.stack(each).max()
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,9 +126,10 @@ class OutputPower(Statistic):
 
 
 @dataclass(frozen=True, eq=False)
-class Balance(Statistic):
-    """The column factors for matrices that share an input, from their first `rows` rows."""
+class InputVector(Statistic):
+    """The input transform's vector for matrices that budget an input, from their first `rows` rows."""
 
+    transform: Transform
     matrices: tuple[Matrix, ...]
     importance: Statistic | None
     rows: int | None = None
@@ -138,17 +141,37 @@ class Balance(Statistic):
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
         sums = [s for m in self.matrices for s in _reduced(reader, m, lambda x: x.square_().sum(0), self.rows)]
         power = torch.stack(sums).sum(0)
-        return balance_for(cache.get(self.importance, reader) if self.importance else torch.ones_like(power), power)
+        importance = cache.get(self.importance, reader) if self.importance else torch.ones_like(power)
+        return self.transform.fit(importance, power)
 
 
-class Guide(NamedTuple):
+class LazyStatistics(NamedTuple):
+    """A matrix's `Statistics`, before they are computed."""
+
     importance: Statistic | None = None
-    balance: Statistic | None = None
-    peak: Statistic | None = None
+    input_vector: Statistic | None = None
+    amax: Statistic | None = None
 
     @property
     def files(self) -> set[str]:
         return _files((), *self)
 
-    def resolve(self, reader: Reader, cache: StatisticsCache) -> Guidance:
-        return Guidance(*(cache.get(statistic, reader) if statistic else None for statistic in self))
+    def resolve(self, reader: Reader, cache: StatisticsCache) -> Statistics:
+        return Statistics(*(cache.get(statistic, reader) if statistic else None for statistic in self))
+
+
+@dataclass(frozen=True, eq=False)
+class Hessian:
+    """Of one fused group's inputs, for LDLQ."""
+
+    matrices: tuple[Matrix, ...]
+    values: Tensor  # float32 [K, K], damped
+    recurs: bool  # whether many groups have its shape, as experts do
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value: torch would send it through shared memory, of which a container has little."""
+        return _received, (self.matrices, self.values.cpu().numpy(), self.recurs)
+
+
+def _received(matrices: tuple[Matrix, ...], values: np.ndarray, recurs: bool) -> Hessian:
+    return Hessian(matrices, torch.tensor(values), recurs)

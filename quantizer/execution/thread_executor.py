@@ -1,4 +1,4 @@
-"""The threads of one device."""
+"""The interface of an executor, and the one that runs worker threads on one device."""
 
 import itertools
 import threading
@@ -9,54 +9,56 @@ from typing import Protocol
 
 import torch
 
-from .graphs import Lane
-from .resources import Share
+from quantizer.writer.journal import UnitResult
+
+from .graphs import GraphStream
+from .resources import Budget
 from .statistics import StatisticsCache
-from .units import UNIT_WEIGHTS, Outcome, Unit, batches
+from .units import UNIT_WEIGHTS, Unit, batches
 from .worker import Worker
 
-_GPU_LANES = 4  # Copying in, computing, copying out, and changing hands.
+_STREAMS = 4  # So that H2D, compute and D2H overlap.
 
 
-class Pool(Protocol):
+class Executor(Protocol):
     capacity: int  # batches in flight
     batch_weights: int
     open_shards: int  # written by turns
 
-    def submit(self, batch: list[Unit]) -> Future[list[Outcome]]: ...
+    def submit(self, batch: list[Unit]) -> Future[list[UnitResult]]: ...
 
     def close(self) -> None: ...
 
 
-class Crew:
-    def __init__(self, sources: Mapping[str, Path], folder: Path, share: Share) -> None:
-        self.batch_weights = UNIT_WEIGHTS // 2 if share.device == "cpu" else 4 * UNIT_WEIGHTS
-        self.capacity = 3 * share.threads
-        self.open_shards = share.threads
-        self._sources, self._folder, self._share = sources, folder, share
+class ThreadExecutor:
+    def __init__(self, sources: Mapping[str, Path], folder: Path, budget: Budget) -> None:
+        self.batch_weights = UNIT_WEIGHTS // 2 if budget.device == "cpu" else 4 * UNIT_WEIGHTS
+        self.capacity = 3 * budget.threads
+        self.open_shards = budget.threads
+        self._sources, self._folder, self._budget = sources, folder, budget
         self._cache, self._local = StatisticsCache(), threading.local()
-        self._device = torch.device(share.device)
-        self._gpu_lanes = itertools.cycle(
-            [Lane(self._device) if self._device.type == "cuda" else None for _ in range(_GPU_LANES)]
+        self._device = torch.device(budget.device)
+        self._streams = itertools.cycle(
+            [GraphStream(self._device) if self._device.type == "cuda" else None for _ in range(_STREAMS)]
         )
         _keep_freed_memory()
         self._torch_threads = torch.get_num_threads()
         # One torch thread each, so that sums add up in one order whatever the machine.
-        self._threads = ThreadPoolExecutor(share.threads, "worker", torch.set_num_threads, (1,))
+        self._threads = ThreadPoolExecutor(budget.threads, "worker", torch.set_num_threads, (1,))
 
-    def submit(self, batch: list[Unit]) -> Future[list[Outcome]]:
+    def submit(self, batch: list[Unit]) -> Future[list[UnitResult]]:
         return self._threads.submit(self._work, batch)
 
-    def run(self, batch: list[Unit]) -> list[Outcome]:
+    def run(self, batch: list[Unit]) -> list[UnitResult]:
         """Spreads one batch over the threads."""
-        weights = min(self.batch_weights, sum(unit.weights for unit in batch) // self._share.threads)
+        weights = min(self.batch_weights, sum(unit.weights for unit in batch) // self._budget.threads)
         futures = [self.submit(part) for part in batches(batch, weights, open_shards=1)]
         return [done for future in futures for done in future.result()]
 
-    def _work(self, batch: list[Unit]) -> list[Outcome]:
+    def _work(self, batch: list[Unit]) -> list[UnitResult]:
         if not hasattr(self._local, "worker"):
-            lane = next(self._gpu_lanes)
-            self._local.worker = Worker(self._sources, self._folder, self._share.piece, self._cache, lane)
+            stream = next(self._streams)
+            self._local.worker = Worker(self._sources, self._folder, self._budget.max_weights, self._cache, stream)
         return self._local.worker.run(batch)
 
     def close(self) -> None:

@@ -1,18 +1,20 @@
-"""Cuts tasks into units, and orders them."""
+"""Cuts tasks into units, and gathers units into batches."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from quantizer.checkpoint.reader import row_runs
-from quantizer.planning.tasks import Copy, Task
+from quantizer.planning.tasks import Convert, Copy, Shard, Task
 
-from .statistics import Guide
+from .statistics import Hessian, LazyStatistics
 
 # Fixed, so that a journal and its sums mean the same whatever the threads and memory of a run.
 UNIT_WEIGHTS = 8 << 20
 UNIT_BYTES = 16 << 20
+UNIT_ROWS = 128  # A source's FP8 blocks are this high.
 
 
 class Unit(NamedTuple):
@@ -20,17 +22,16 @@ class Unit(NamedTuple):
     task: Task
     start: int  # rows, or bytes of a copy
     stop: int
-    guide: Guide | None
+    output_file: str
+    offsets: Mapping[str, int]  # of the task's slots in that file
+    statistics: LazyStatistics | None
+    hessian: Hessian | None = None
 
     @property
     def weights(self) -> int:
         if isinstance(self.task, Copy):
             return (self.stop - self.start) // 2
         return (self.stop - self.start) * self.task.matrix.columns
-
-    @property
-    def output_file(self) -> str:
-        return next(iter(self.task.slots.values())).file
 
     @property
     def main_file(self) -> str:
@@ -43,29 +44,28 @@ class Unit(NamedTuple):
         if isinstance(self.task, Copy):
             return {self.task.stored.file}
         own = self.task.matrix.files | {stored.file for stored in self.task.must_agree}
-        return own | self.guide.files if self.guide else own
+        return own | self.statistics.files if self.statistics else own
 
 
-class Outcome(NamedTuple):
-    number: int
-    squared_error: float
-    squared_weights: float
-    non_finite: bool  # in bytes that were carried over as they are
-    spans: Sequence[tuple[int, int, int]]  # what was written: offset, length, CRC-32
+def row_ranges(task: Convert, weights: int, start: int, stop: int, rows: int = UNIT_ROWS) -> list[tuple[int, int]]:
+    """Of about `weights` weights at most, cut at multiples of `rows` where the scheme allows."""
+    if task.transpose or task.matrix.transposed:
+        return [(start, stop)]
+    return row_runs(task.matrix, weights, start, stop, math.lcm(rows, task.scheme.row_alignment if task.scheme else 1))
 
 
-def cut_units(tasks: Iterable[Task], guides: Mapping[str, Guide]) -> list[Unit]:
+def cut_units(tasks: Iterable[Task], shards: Iterable[Shard], statistics: Mapping[str, LazyStatistics]) -> list[Unit]:
+    places = {name: (shard.file, offset) for shard in shards for name, offset in shard.offsets().items()}
     units: list[Unit] = []
     for task in tasks:
-        guide = None
         if isinstance(task, Copy):
-            size = task.stored.nbytes
+            size, own = task.stored.nbytes, None
             runs = [(start, min(start + UNIT_BYTES, size)) for start in range(0, size, UNIT_BYTES)]
-        elif task.transpose or task.matrix.transposed:
-            runs, guide = [(0, task.matrix.rows)], guides.get(task.matrix.name)
         else:
-            runs, guide = row_runs(task.matrix, UNIT_WEIGHTS), guides.get(task.matrix.name)
-        units += [Unit(len(units) + n, task, start, stop, guide) for n, (start, stop) in enumerate(runs)]
+            runs, own = row_ranges(task, UNIT_WEIGHTS, 0, task.matrix.rows), statistics.get(task.matrix.name)
+        file = places[next(iter(task.slots.values())).name][0]
+        offsets = {suffix: places[slot.name][1] for suffix, slot in task.slots.items()}
+        units += [Unit(len(units) + n, task, *run, file, offsets, own) for n, run in enumerate(runs)]
     return units
 
 
@@ -80,24 +80,24 @@ def batches(units: Iterable[Unit], weights: int, open_shards: int) -> Iterator[l
     waiting = (_batches_of(own, weights) for own in by_shard.values())
     active = list(itertools.islice(waiting, open_shards))
     while active:
-        lane = active.pop(0)
-        if batch := next(lane, None):
+        shard = active.pop(0)
+        if batch := next(shard, None):
             yield batch
-            active.append(lane)
+            active.append(shard)
         else:
             active += itertools.islice(waiting, 1)
 
 
 def _batches_of(units: Iterable[Unit], weights: int) -> Iterator[list[Unit]]:
-    batch: list[Unit] = []
-    total = 0
-    for unit in units:
-        if batch and (total + unit.weights > weights or unit.output_file != batch[0].output_file):
-            yield batch
-            batch, total = [], 0
-        batch.append(unit)
-        total += unit.weights
-    if batch:
+    """Units that share a Hessian are one batch, however large."""
+    for (_, hessian), alike in itertools.groupby(units, lambda unit: (unit.output_file, unit.hessian)):
+        batch, total = list[Unit](), 0
+        for unit in alike:
+            if batch and not hessian and total + unit.weights > weights:
+                yield batch
+                batch, total = [], 0
+            batch.append(unit)
+            total += unit.weights
         yield batch
 
 

@@ -1,112 +1,138 @@
-"""Does one bundle of units at a time, in pieces that fit its memory."""
+"""Does the units of a batch, holding no more weights at once than its memory allows."""
 
 import contextlib
-from collections.abc import Mapping
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from quantizer.checkpoint.header import DTYPES
-from quantizer.checkpoint.reader import CPU, Reader, row_runs
+from quantizer.checkpoint.reader import CPU, Reader
 from quantizer.core.errors import BadWeights, QuantizeError
 from quantizer.core.files import OpenFiles
 from quantizer.planning.tasks import Convert, Copy
-from quantizer.writer.shard_writer import Output, Part, as_bytes, parts_of_rows
-from schemes import BlockScales
-from schemes.encoding import Guidance
+from quantizer.writer.journal import UnitResult
+from quantizer.writer.shard_writer import ShardWriter, Write, as_bytes
+from schemes import Scheme
+from schemes.encoding import Statistics, factorize
 
-from .checks import has_non_finite
-from .encoding import squared_sums
-from .graphs import Lane
-from .microbatches import bundles
-from .pieces import Piece, encode_pieces
-from .statistics import StatisticsCache
-from .units import Outcome, Unit
+from .checks import bad_weights, has_non_finite
+from .encoding import EncodeCall, EncodedRows, RowRange, encode_rows, squared_sums
+from .graphs import GraphStream
+from .microbatches import microbatches
+from .statistics import LazyStatistics, StatisticsCache
+from .units import UNIT_ROWS, Unit, row_ranges
 
-SMALLEST_PIECE = 1 << 14
+_FEWEST_WEIGHTS = 1 << 14
+_factorizing = threading.Lock()  # torch loads its CUDA solvers on first use, which is not thread-safe.
+
+Sums = tuple[float, float, bool]  # squared error, squared weights, and whether non-finite values were carried over
 
 
 class Worker:
     """For one thread."""
 
     def __init__(
-        self, sources: Mapping[str, Path], folder: Path, piece: int, cache: StatisticsCache, lane: Lane | None
+        self,
+        sources: Mapping[str, Path],
+        folder: Path,
+        max_weights: int,
+        cache: StatisticsCache,
+        stream: GraphStream | None,
     ) -> None:
-        self._folder, self._piece, self._cache, self._lane = folder, piece, cache, lane
-        self._files = OpenFiles()
-        self._reader = Reader(sources, lane.device if lane else CPU, self._files)
-        if lane:
-            torch.cuda.set_device(lane.device)
-            torch.cuda.set_stream(lane.stream)
+        self._folder, self._max_weights, self._cache, self._stream = folder, max_weights, cache, stream
+        self._files, self._shortages = OpenFiles(), 0
+        self._reader = Reader(sources, stream.device if stream else CPU, self._files)
+        if stream:
+            torch.cuda.set_device(stream.device)
+            torch.cuda.set_stream(stream.stream)
 
-    def run(self, batch: list[Unit]) -> list[Outcome]:
-        piece, outcomes = self._piece, []
+    def run(self, batch: list[Unit]) -> list[UnitResult]:
+        shortages, results = self._shortages, []
         # Closed after each batch, or a deleted download would keep its disk space.
         with contextlib.closing(self._files):
-            for bundle in bundles(batch, piece, self._lane):
-                outcomes += self._run(bundle) if self._piece == piece else self.run(bundle)  # Memory ran short.
-        return outcomes
+            for units in [batch] if batch[0].hessian else microbatches(batch, self._max_weights, self._stream):
+                results += self._attempt(units) if self._shortages == shortages else self.run(units)
+        self._reader.release()
+        return results
 
-    def _run(self, bundle: list[Unit]) -> list[Outcome]:
+    def _attempt(self, units: list[Unit]) -> list[UnitResult]:
         try:
-            output = Output(self._folder / bundle[0].output_file, self._files)
+            writer = ShardWriter(self._folder / units[0].output_file, self._files)
             return [
-                Outcome(unit.number, *found, output.spans(unit.task))
-                for unit, found in zip(bundle, self._convert(bundle, output), strict=True)
+                UnitResult(unit.number, unit.output_file, *sums, writer.take_spans(unit.offsets.values()))
+                for unit, sums in zip(units, self._convert(units, writer), strict=True)
             ]
         except (torch.OutOfMemoryError, MemoryError) as shortage:
-            if self._piece <= SMALLEST_PIECE:
+            if self._max_weights <= _FEWEST_WEIGHTS:
                 raise QuantizeError(
-                    f"{self._reader.device} is out of memory even for the smallest pieces; free some, "
-                    "or pass --device cpu"
+                    f"{self._reader.device} is out of memory even for a few rows; free some, or pass --device cpu"
                 ) from shortage
-        self._piece //= 2
-        if self._lane:
-            self._lane.forget()
-        return self.run(bundle)
+        self._max_weights, self._shortages = self._max_weights // 2, self._shortages + 1
+        if self._stream:
+            self._stream.forget()
+        return self.run(units)
 
-    def _convert(self, bundle: list[Unit], output: Output) -> list[tuple[float, float, bool]]:
-        unit, task = bundle[0], bundle[0].task
+    def _convert(self, units: list[Unit], writer: ShardWriter) -> list[Sums]:
+        unit, task = units[0], units[0].task
         if isinstance(task, Copy):
-            return [(0.0, 0.0, self._copy(task, unit, output))]
+            return [(0.0, 0.0, self._copy(task, unit, writer))]
         if task.action == "move":
-            return [(0.0, 0.0, self._move(task, unit, output))]
+            return [(0.0, 0.0, self._move(task, unit, writer))]
         if task.action == "decode":
-            spoilt = [self._decode(task, *run, output) for run in self._pieces(task, unit)]
+            spoilt = [self._decode(task, part, writer) for part in _sliced(unit, self._max_weights)]
             return [(0.0, 0.0, any(spoilt))]
-        whole = [self._whole(unit) for unit in bundle]
-        if len(whole) > 1:
-            norms = self._encode(whole, output)
-        else:
-            pieces = [Piece(task, *run, whole[0].guidance) for run in self._pieces(task, unit)]
-            norms = [np.hstack([self._encode([piece], output)[0] for piece in pieces])]
-        return [(*sums, False) for sums in squared_sums(norms, [piece.task for piece in whole], self._reader)]
+        sums = squared_sums(self._encode(units, writer))
+        for unit, (error, weights) in zip(units, sums, strict=True):
+            if not math.isfinite(error + weights):
+                raise bad_weights(self._reader, _rows(unit).matrix, _scheme(unit).name)
+        return [(*own, False) for own in sums]
 
-    def _whole(self, unit: Unit) -> Piece:
-        assert isinstance(unit.task, Convert)
-        guidance = unit.guide.resolve(self._reader, self._cache) if unit.guide else Guidance()
-        return Piece(unit.task, unit.start, unit.stop, guidance)
+    def _encode(self, units: list[Unit], writer: ShardWriter) -> list[np.ndarray]:
+        """Returns each unit's norms of its rows."""
+        statistics = [(unit.statistics or LazyStatistics()).resolve(self._reader, self._cache) for unit in units]
+        scheme, limit, stream, ldl = _scheme(units[0]), self._max_weights, self._stream, None
+        if hessian := units[0].hessian:
+            with _factorizing if stream else contextlib.nullcontext():
+                ldl = factorize(scheme, hessian.values.to(self._reader.device), statistics[0])
+            stream = stream if hessian.recurs else None
+            # A GEMM's rounding depends on its shape, so the group stays whole unless memory keeps running out.
+            if self._shortages <= 1:
+                ranges = [RowRange(matrix, 0, matrix.rows) for matrix in hessian.matrices]
+                (encoded,) = encode_rows([EncodeCall(scheme, ranges, statistics[0], ldl)], self._reader, stream)
+                firsts = dict(
+                    zip(
+                        (r.matrix.name for r in ranges),
+                        itertools.accumulate((r.stop for r in ranges), initial=0),
+                        strict=False,
+                    )
+                )
+                return _write(writer, [(unit, encoded, firsts[_rows(unit).matrix.name] + unit.start) for unit in units])
+            limit = sum(matrix.weights for matrix in hessian.matrices) >> self._shortages - 1
 
-    def _pieces(self, task: Convert, unit: Unit) -> list[tuple[int, int]]:
-        if task.transpose or task.matrix.transposed:
-            return [(unit.start, unit.stop)]
-        scales = task.scheme and task.scheme.scales
-        needed = scales.rows if isinstance(scales, BlockScales) else 1
-        align = 128 if self._piece >= 128 * task.matrix.columns else needed
-        return row_runs(task.matrix, self._piece, unit.start, unit.stop, align)
+        def together(parts: Sequence[Unit], each: Sequence[Statistics]) -> list[np.ndarray]:
+            calls = [EncodeCall(_scheme(part), [_rows(part)], own, ldl) for part, own in zip(parts, each, strict=True)]
+            return _write(writer, zip(parts, encode_rows(calls, self._reader, stream), itertools.repeat(0)))
 
-    def _copy(self, task: Copy, unit: Unit, output: Output) -> bool:
-        non_finite, step = False, self._piece // 8 * 32
+        if len(units) > 1 and not hessian:
+            return together(units, statistics)
+        return [np.hstack([together([part], statistics[:1])[0] for part in _sliced(unit, limit)]) for unit in units]
+
+    def _copy(self, task: Copy, unit: Unit, writer: ShardWriter) -> bool:
+        non_finite, step = False, self._max_weights // 8 * 32
         whole = task.stored.viewed("U8", task.stored.nbytes)
         for start in range(unit.start, unit.stop, step):
             self._reader.release()
             raw = self._reader.host(whole.rows(start, min(start + step, unit.stop)))
             non_finite |= task.slot.name.endswith(".weight") and has_non_finite(raw.view(DTYPES[task.slot.dtype]))
-            output.write(Part(task.slot, start, as_bytes(raw)))
+            writer.write(Write(unit.offsets["weight"], start, as_bytes(raw)))
         return non_finite
 
-    def _move(self, task: Convert, unit: Unit, output: Output) -> bool:
+    def _move(self, task: Convert, unit: Unit, writer: ShardWriter) -> bool:
         self._reader.release()
         if len({float(self._reader.host(stored)) for stored in task.must_agree}) > 1:
             raise BadWeights(
@@ -116,22 +142,49 @@ class Worker:
         parts, _ = task.matrix.stored_rows(unit.start, unit.stop)
         tensors = task.matrix.encoding.as_scheme({suffix: self._reader.host(part) for suffix, part in parts.items()})
         stored = {suffix: as_bytes(tensor.to(DTYPES[task.slots[suffix].dtype])) for suffix, tensor in tensors.items()}
-        output.write(*parts_of_rows(task, unit.start, stored))
+        writer.write(*_writes(unit, stored, 0))
         return any(map(has_non_finite, tensors.values()))
 
-    def _decode(self, task: Convert, start: int, stop: int, output: Output) -> bool:
+    def _decode(self, task: Convert, unit: Unit, writer: ShardWriter) -> bool:
         slot = task.slots["weight"]
-        rows = self._reader.rows(task.matrix, start, stop)
+        rows = self._reader.rows(task.matrix, unit.start, unit.stop)
         cast = (rows.T if task.transpose else rows).to(DTYPES[slot.dtype]).cpu()
         if (non_finite := has_non_finite(cast)) and not has_non_finite(rows):
             raise BadWeights(f"{task.matrix.name} overflows {slot.dtype}; pass --dtype float32")
-        output.write(Part(slot, (task.first_element + start * task.matrix.columns) * cast.itemsize, as_bytes(cast)))
+        position = (task.first_element + unit.start * task.matrix.columns) * cast.itemsize
+        writer.write(Write(unit.offsets["weight"], position, as_bytes(cast)))
         return non_finite
 
-    def _encode(self, pieces: list[Piece], output: Output) -> list[np.ndarray]:
-        """Returns the norms of each row's error and weights."""
-        results, parts = encode_pieces(pieces, self._reader, self._lane), list[Part]()
-        for piece, result in zip(pieces, results, strict=True):
-            parts += parts_of_rows(piece.task, piece.start, result.tensors, result.checksums)
-        output.write(*parts)
-        return [result.norms for result in results]
+
+def _rows(unit: Unit) -> RowRange:
+    assert isinstance(unit.task, Convert)
+    return RowRange(unit.task.matrix, unit.start, unit.stop)
+
+
+def _scheme(unit: Unit) -> Scheme:
+    assert isinstance(unit.task, Convert) and unit.task.scheme
+    return unit.task.scheme
+
+
+def _sliced(unit: Unit, weights: int) -> list[Unit]:
+    assert isinstance(unit.task, Convert)
+    rows = UNIT_ROWS if weights >= UNIT_ROWS * unit.task.matrix.columns else 1
+    return [unit._replace(start=a, stop=b) for a, b in row_ranges(unit.task, weights, unit.start, unit.stop, rows)]
+
+
+def _writes(unit: Unit, tensors: Mapping[str, np.ndarray], first: int) -> Iterator[Write]:
+    """The unit's rows lie in `tensors` from row `first` on. What serves all rows goes with a matrix's first ones."""
+    matrix = _rows(unit).matrix
+    for suffix, spec in _scheme(unit).tensors(matrix.rows, matrix.columns).items():
+        if span := spec.row_span:
+            stride = unit.task.slots[suffix].nbytes // spec.shape[0]
+            own = tensors[suffix][first // span * stride : -(-(first + unit.stop - unit.start) // span) * stride]
+            yield Write(unit.offsets[suffix], unit.start // span * stride, own)
+        elif unit.start == 0:
+            yield Write(unit.offsets[suffix], 0, tensors[suffix])
+
+
+def _write(writer: ShardWriter, parts: Iterable[tuple[Unit, EncodedRows, int]]) -> list[np.ndarray]:
+    parts = list(parts)
+    writer.write(*(write for unit, encoded, first in parts for write in _writes(unit, encoded.tensors, first)))
+    return [encoded.norms[:, first : first + unit.stop - unit.start] for unit, encoded, first in parts]

@@ -1,63 +1,77 @@
 """`nibblewise.json`: what an output holds, for verify, dequantize and --overwrite."""
 
 import base64
-import hashlib
-import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import AfterValidator, BaseModel
 
-from quantizer.checkpoint.checkpoint import read_json
-from quantizer.checkpoint.side_files import MANIFEST
-from quantizer.checkpoint.store import Store
-from quantizer.core.errors import QuantizeError
+from quantizer.core.results import RoleSummary
 
-FORMAT_VERSION = 1
+from .documents import checked, json_bytes
+from .names import MANIFEST
+
+FORMAT_VERSION = 2
 
 
-@dataclass(kw_only=True)
-class Manifest:
+class Stack(BaseModel, frozen=True):
+    """A source tensor that was cut into experts."""
+
+    experts: int
+    parts: tuple[str, ...]
+    transposed: bool
+
+
+class ShardChecksums(BaseModel, frozen=True):
+    header: int  # a CRC-32
+    tensors: Annotated[str, AfterValidator(lambda text: pack_checksums(unpack_checksums(text)))]  # in file order
+
+
+class Source(BaseModel, frozen=True):
+    name: str = ""
+    repo: str | None = None
+    revision: str | None = None
+
+
+class Run(BaseModel, frozen=True):
+    """A dequantized copy records none of this."""
+
+    source: Source = Source()
+    layers: int | None = None
+    command: str = ""
+    options: dict[str, Any] = {}  # those that shape the output and are not at their default
+    scheme: str = ""
+    layout: str = ""
+    output_bytes: int = 0
+    bits_per_weight: float = 0.0
+    relative_mse: float | None = None
+    roles: tuple[RoleSummary, ...] = ()
+    worst: tuple[tuple[str, float], ...] = ()
+    tensor_parallel: str = ""
+    serve_flags: tuple[str, ...] = ()
+
+
+class Manifest(BaseModel, frozen=True):
+    format_version: int
     version: str
-    # Of the quantization_config that was written; None for a dequantized copy.
-    config_digest: str | None
+    config_digest: str | None  # of the quantization_config that was written
     names: list[str]  # every tensor, as brace patterns
-    # Each source tensor that was cut into experts: its `experts` count, `parts` and whether `transposed`.
-    stacks: dict[str, dict[str, Any]]
-    shards: dict[str, dict[str, Any]]  # `header`: a CRC-32; `tensors`: one for each, in file order
+    stacks: dict[str, Stack]
+    shards: dict[str, ShardChecksums]
     files: dict[str, int]  # the CRC-32 of every other file
-    run: dict[str, Any] = field(default_factory=dict)  # source, options, sizes and errors
+    run: Run = Run()
 
     def to_bytes(self) -> bytes:
-        return json_bytes({"format_version": FORMAT_VERSION, **asdict(self)})
+        return json_bytes(self.model_dump(exclude_unset=True))
 
 
-def read_manifest(store: Store) -> Manifest | None:
-    if MANIFEST not in store.files:
-        return None
-    raw = read_json(store, MANIFEST)
-    if (version := raw.pop("format_version", None)) != FORMAT_VERSION:
-        raise QuantizeError(f"{MANIFEST} has format_version {version!r}, unknown here; upgrade nibblewise")
-    try:
-        manifest = Manifest(**raw)
-        for shard in manifest.shards.values():
-            unpack_checksums(shard["tensors"]), int(shard["header"])
-        for stack in manifest.stacks.values():
-            int(stack["experts"]), list(stack["parts"]), bool(stack["transposed"])
-        list(map(int, manifest.files.values())), "".join(manifest.names), dict(manifest.run)
-        list(map(float, dict(manifest.run.get("worst", ())).values()))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise QuantizeError(f"{MANIFEST} is damaged ({error}); restore it or quantize again") from error
+def parse_manifest(raw: Mapping[str, Any]) -> Manifest:
+    manifest = checked(Manifest, raw, MANIFEST, FORMAT_VERSION, "restore it or quantize again")
+    if manifest.format_version == 1 and {"--calibrate", "--calibrate-text"} & set(manifest.run.command.split()):
+        # Version 1 has the options only inside the command, and this is the one that readers ask for.
+        return manifest.model_copy(update={"run": manifest.run.model_copy(update={"options": {"calibrate": True}})})
     return manifest
-
-
-def json_bytes(value: Any) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def pack_checksums(checksums: Iterable[int]) -> str:

@@ -1,26 +1,41 @@
 """The plug-in layout's `quantization_config`, as the source reader and the server see it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from model_registry.patterns import expand
+from pydantic import BaseModel
+
+from model_registry.patterns import compress, expand
 from quantizer.core.errors import QuantizeError
+from quantizer.core.messages import some
 from schemes import Scheme
-from schemes.builtin.fp8 import FP8_BLOCK
-from schemes.scheme import from_description
+from schemes.builtin import FP8_BLOCK
+from schemes.description import describe, from_description
+
+from .documents import checked
 
 PLUGIN_METHOD = "nibblewise"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+class ServerNames(BaseModel, frozen=True):
+    prefixes: dict[str, list[str]]  # each stack's spellings
+    linears: dict[str, list[str]]  # a name within a layer -> the server's names for its module
+    experts: dict[str, str | None]  # an expert's name within a layer, with {E} -> gate, up or down
+    mtp_offset: int | None  # where the server numbers the MTP stack among the layers, if it does
+
+
+class _Entry(BaseModel):
+    schemes: dict[str, dict[str, Any]]
+    modules: dict[str, list[str]]
+    server: ServerNames
 
 
 @dataclass(frozen=True)
 class PluginConfig:
     modules: dict[str, Scheme]  # by checkpoint name; a module that is not here is unquantized
-    prefixes: dict[str, list[str]]  # each stack's spellings
-    linears: dict[str, list[str]]  # a name within a layer -> the server's names for its module
-    experts: dict[str, str]  # an expert's name within a layer, with {E} -> gate, up or down
-    mtp_offset: int | None  # where the server numbers the MTP stack among the layers, if it does
+    server: ServerNames
 
 
 def plugin_suffix(scheme: Scheme, suffix: str) -> str:
@@ -29,16 +44,28 @@ def plugin_suffix(scheme: Scheme, suffix: str) -> str:
 
 
 def read_plugin_config(raw: Mapping[str, Any]) -> PluginConfig:
-    if raw.get("format_version") != FORMAT_VERSION:
-        raise QuantizeError(
-            f"config.json has format_version {raw.get('format_version')!r}, and this nibblewise reads "
-            f"{FORMAT_VERSION}; upgrade it, for instance from the wheel in the model's kernels/ folder"
-        )
+    name = "the quantization_config in config.json"
+    entry = checked(_Entry, raw, name, FORMAT_VERSION, "restore it")
+    if undescribed := entry.modules.keys() - entry.schemes.keys():
+        raise QuantizeError(f"{name} does not describe {some(undescribed)}; restore it")
     try:
-        schemes = {name: from_description(name, entry) for name, entry in raw["schemes"].items()}
-        modules = {module: schemes[name] for name, patterns in raw["modules"].items() for module in expand(patterns)}
-        server = raw["server"]
-        prefixes, linears, experts = (dict(server[key]) for key in ("prefixes", "linears", "experts"))
-        return PluginConfig(modules, prefixes, linears, experts, server["mtp_offset"])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise QuantizeError(f"the quantization_config in config.json is damaged ({error}); restore it") from error
+        schemes = {own: from_description(own, description) for own, description in entry.schemes.items()}
+        modules = {module: schemes[own] for own, patterns in entry.modules.items() for module in expand(patterns)}
+    except ValueError as error:
+        raise QuantizeError(f"{name} cannot be read: {error}") from error
+    return PluginConfig(modules, entry.server)
+
+
+def plugin_entry(modules: Mapping[Scheme, Sequence[str]], server: ServerNames) -> dict[str, Any]:
+    names: dict[str, Scheme] = {}
+    for scheme in modules:  # Two schemes share a name if a kept one has another --codebook.
+        names[f"{scheme.name}_{len(names)}" if scheme.name in names else scheme.name] = scheme
+    descriptions = {name: describe(scheme) for name, scheme in names.items()}
+    return {
+        "quant_method": PLUGIN_METHOD,
+        # The oldest version that can describe them, so that an installed plug-in goes on serving what it can.
+        "format_version": 1 if all("rotation" in description for description in descriptions.values()) else 2,
+        "schemes": descriptions,
+        "modules": {name: compress(modules[scheme]) for name, scheme in names.items()},
+        "server": server.model_dump(),
+    }

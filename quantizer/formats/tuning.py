@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import AfterValidator, BaseModel
 
-from quantizer.checkpoint.header import parse_json
-from quantizer.checkpoint.side_files import TUNING
-from quantizer.core.errors import QuantizeError
 from quantizer.core.files import write_durably
 from schemes.kernels.configs import Config
 
-from .manifest import json_bytes
+from .documents import checked, json_bytes, parse_json
+from .names import TUNING
 
 FORMAT_VERSION = 1
 
@@ -21,20 +20,18 @@ def card_name() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
 
 
+def _possible(config: Config) -> Config:
+    if not config.is_valid:
+        raise ValueError("these tile sizes are impossible")
+    return config
+
+
+class _File(BaseModel):
+    cards: dict[str, dict[str, Annotated[Config, AfterValidator(_possible)]]]
+
+
 def parse_tuning(raw: Mapping[str, Any]) -> dict[str, dict[str, Config]]:
-    remedy = "delete it or run `quantize tune` again"
-    if raw.get("format_version") != FORMAT_VERSION:
-        raise QuantizeError(
-            f"{TUNING} has format_version {raw.get('format_version')!r}; upgrade nibblewise or delete it"
-        )
-    try:
-        cards = {card: {key: Config(*fields) for key, fields in own.items()} for card, own in raw["cards"].items()}
-    except (AttributeError, KeyError, TypeError) as error:
-        raise QuantizeError(f"{TUNING} is damaged ({error}); {remedy}") from error
-    for key, config in (pair for own in cards.values() for pair in own.items()):
-        if not config.is_valid:
-            raise QuantizeError(f"{TUNING} holds impossible tile sizes for {key!r}; {remedy}")
-    return cards
+    return checked(_File, raw, TUNING, FORMAT_VERSION, "delete it or run `quantize tune` again").cards
 
 
 def tuned_for_this_card(raw: Mapping[str, Any]) -> dict[str, Config]:

@@ -5,8 +5,8 @@ a thread that pauses at every layer. The calling thread runs the layers; only on
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -22,11 +22,8 @@ from .skeleton import Skeleton
 _BATCH_TOKENS, _MOST_BATCHES = 2048, 48
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-# Entered while a layer is loaded, around the passage of all batches through it.
-Observer = Callable[[int, nn.Module], AbstractContextManager[Any]]
 
-
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     layer: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -39,7 +36,7 @@ class _Abandoned(BaseException):
     """Unwinds a paused forward."""
 
 
-class _Passage(threading.Thread):
+class _PausedForward(threading.Thread):
     """One batch on its way through the model."""
 
     def __init__(self, forward: Callable[[], Any]) -> None:
@@ -57,7 +54,7 @@ class _Passage(threading.Thread):
         except BaseException as error:
             self._stops.put(error)
 
-    def pause(self, call: Call) -> Any:
+    def pause(self, call: LayerCall) -> Any:
         self._stops.put(call)
         if isinstance(answer := self._answers.get(), _Abandoned):
             raise answer
@@ -76,6 +73,21 @@ class _Passage(threading.Thread):
         self._answers.put(_Abandoned())
 
 
+class LoadedLayer(NamedTuple):
+    number: int
+    module: nn.Module
+    batches: dict[int, _PausedForward]  # by their first sequence
+
+    def run(self) -> dict[int, Any]:
+        """Passes every batch through the layer, and returns the outputs."""
+        outputs = {}
+        for first, batch in self.batches.items():
+            with torch.no_grad():
+                outputs[first] = batch.at.run()
+            batch.resume(outputs[first])
+        return outputs
+
+
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     module.forward = forward
@@ -87,9 +99,9 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 def _pausing(layer: nn.Module) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        passage = threading.current_thread()
-        assert isinstance(passage, _Passage)
-        return passage.pause(Call(layer, args, kwargs))
+        batch = threading.current_thread()
+        assert isinstance(batch, _PausedForward)
+        return batch.pause(LayerCall(layer, args, kwargs))
 
     return forward
 
@@ -100,7 +112,7 @@ def choose_dtype(checkpoint: Checkpoint, device: torch.device, name: str | None)
         if name not in _DTYPES:
             raise QuantizeError(f"unknown dtype {name!r}; choose {', '.join(_DTYPES)}")
         return _DTYPES[name]
-    layer = sum(tensor.weights for tensor in checkpoint.tensors.values()) / (checkpoint.count("num_hidden_layers") or 1)
+    layer = sum(tensor.weights for tensor in checkpoint.tensors.values()) / (checkpoint.sizes.layers or 1)
     return torch.bfloat16 if device.type == "cuda" and layer * 4 > 5 << 30 else torch.float32
 
 
@@ -109,39 +121,36 @@ class Runner:
         self.skeleton, self.progress = Skeleton(checkpoint, device, dtype), progress
         self.vocabulary = int(self.skeleton.model.get_input_embeddings().num_embeddings)
         self._output_kind: Any = None
-        self.batch: slice = slice(0)  # the sequences that are in the layer now
 
-    def hidden_states(
-        self,
-        tokens: Tensor,
-        observer: Observer | None = None,
-        keep: slice = slice(None),
-        run: Callable[[Call], Any] = Call.run,
-        label: str = "layers",
-    ) -> Tensor:
+    def hidden_states(self, tokens: Tensor, keep: slice, label: str) -> Tensor:
         """What reaches the head at the positions `keep`, on the CPU."""
+        with closing(self.layers(tokens, label, keep)) as layers:
+            for layer in layers:
+                layer.run()
+        return torch.cat([batch.at for batch in layer.batches.values()])
+
+    def layers(self, tokens: Tensor, label: str | None, keep: slice = slice(0)) -> Generator[LoadedLayer, None, None]:
+        """Each must be run before the next is drawn. Without a `label` there is no progress bar."""
         skeleton = self.skeleton
         if int(tokens.max()) >= self.vocabulary:
             raise QuantizeError(f"the tokenizer gives id {int(tokens.max())}, beyond the model's {self.vocabulary}")
         size = max(_BATCH_TOKENS // tokens.shape[1], -(-len(tokens) // _MOST_BATCHES), 1)
-        passages: dict[int, _Passage] = {}
-        with ExitStack() as stack, torch.no_grad():
+        batches: dict[int, _PausedForward] = {}
+        with ExitStack() as stack:
             stack.enter_context(skeleton.loaded(skeleton.decoder, without=skeleton.layers))
             for layer in skeleton.layers:
                 stack.enter_context(replaced_forward(layer, _pausing(layer)))
             for first in range(0, len(tokens), size):
-                passages[first] = _Passage(self._forward(tokens[first : first + size], keep))
-                stack.callback(passages[first].abandon)
-            bar = stack.enter_context(progress_bar(total=len(skeleton.layers), desc=label, shown=self.progress))
-            while isinstance(passages[0].at, Call):
-                layer = passages[0].at.layer
-                index = list(skeleton.layers).index(layer)
-                with skeleton.loaded(layer), observer(index, layer) if observer else nullcontext():
-                    for first, passage in passages.items():
-                        self.batch = slice(first, first + size)
-                        passage.resume(run(passage.at))
+                batches[first] = _PausedForward(self._forward(tokens[first : first + size], keep))
+                stack.callback(batches[first].abandon)
+            bar = stack.enter_context(
+                progress_bar(total=len(skeleton.layers), desc=label, shown=self.progress and bool(label))
+            )
+            while isinstance(batches[0].at, LayerCall):
+                layer = batches[0].at.layer
+                with skeleton.loaded(layer):
+                    yield LoadedLayer(list(skeleton.layers).index(layer), layer, batches)
                 bar.update()
-        return torch.cat([passage.at for passage in passages.values()])
 
     def _forward(self, tokens: Tensor, keep: slice) -> Callable[[], Tensor]:
         def forward() -> Tensor:

@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from model_registry.quirks import TRANSFORMERS_WRAPPERS
 from quantizer.checkpoint.checkpoint import Checkpoint
 from quantizer.checkpoint.reader import Reader
 from quantizer.checkpoint.stacks import Restored
 from quantizer.core.errors import QuantizeError
 from quantizer.core.messages import natural_key, some
-from quantizer.model.plain import plain_tensors
-from quantizer.planning.plan import with_quantization
-
-_ONLY_AS_A_TEXT_MODEL = {"step3p5": "Step3p7ForConditionalGeneration"}
+from quantizer.model.plain import plain_tensors, with_quantization
 
 
 def _emptied(_module: nn.Module, _name: str, value: Tensor) -> Any:
@@ -32,7 +30,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise QuantizeError("running a model needs transformers; install nibblewise with its `eval` extra") from error
     raw = with_quantization(checkpoint.config, None)
     raw.pop("auto_map", None)  # A checkpoint's own code is never run.
-    if wrapper := _ONLY_AS_A_TEXT_MODEL.get(raw.get("model_type", "")):
+    if wrapper := TRANSFORMERS_WRAPPERS.get(raw.get("model_type", "")):
         raw = {"architectures": [wrapper], "text_config": raw}
     model_type = raw.get("model_type")
     names = [name for name in raw.get("architectures") or () if isinstance(name, str)]
@@ -47,7 +45,7 @@ def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     hook = nn.modules.module.register_module_parameter_registration_hook(_emptied)
     try:
         config = kind.config_class.from_dict(raw | {"model_type": kind.config_class.model_type})
-        return kind._from_config(config, dtype=dtype, experts_implementation="eager").eval()
+        return kind._from_config(config, dtype=dtype, experts_implementation="eager").eval()  # noqa: SLF001
     except Exception as error:
         raise QuantizeError(f"transformers cannot build this {model_type!r} ({error}); {elsewhere}") from error
     finally:
@@ -69,7 +67,7 @@ class Skeleton:
         self.renamed: dict[str, str] = {}  # from the checkpoint's name to the model's
         self._route()
         for module in self.model.modules():
-            for name in module._non_persistent_buffers_set:
+            for name in module._non_persistent_buffers_set:  # noqa: SLF001
                 if (buffer := getattr(module, name)) is not None:
                     setattr(module, name, buffer.to(device))
 
@@ -140,8 +138,7 @@ class Skeleton:
 
     def _set(self, key: str, value: Tensor) -> None:
         owner, _, name = key.rpartition(".")
-        module = self.model.get_submodule(owner)
-        if name in module._parameters:
-            module._parameters[name] = nn.Parameter(value, requires_grad=False)
-        else:
-            module._buffers[name] = value
+        is_parameter = isinstance(self._empty[key], nn.Parameter)
+        setattr(
+            self.model.get_submodule(owner), name, nn.Parameter(value, requires_grad=False) if is_parameter else value
+        )

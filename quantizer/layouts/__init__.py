@@ -1,8 +1,10 @@
 """One adapter for each way of naming tensors and describing them in config.json."""
 
+from collections.abc import Collection
+
 from quantizer.core.errors import QuantizeError
-from quantizer.model.model import Inventory
-from quantizer.planning.recipes import Recipe
+from quantizer.model.assignment import Assignment
+from quantizer.model.model import Model
 from schemes import get_scheme
 from schemes.catalog import spelling_key
 
@@ -24,28 +26,28 @@ def get_layout(name: str) -> Layout:
     raise QuantizeError(f"unknown layout {name!r}; choose {', '.join(layout.name for layout in LAYOUTS)}")
 
 
-def layout_to_fit(inventory: Inventory, name: str | None, recipe: Recipe) -> Layout:
+def layout_to_fit(model: Model, name: str | None, named: Collection[str]) -> Layout:
     """The plug-in's, which has the most schemes, unless a standard scheme or another layout was named."""
-    standard = bool(recipe.roles) and all(LAYOUTS[0].serves(get_scheme(scheme)) for scheme in recipe.roles.values())
-    allowed = [layout for layout in LAYOUTS[0 if standard else 1 :] if layout.name not in inventory.family.refuses]
+    standard = bool(named) and all(LAYOUTS[0].serves(get_scheme(scheme)) for scheme in named)
+    allowed = [layout for layout in LAYOUTS[0 if standard else 1 :] if layout.name not in model.family.refuses]
     return get_layout(name) if name else (allowed or LAYOUTS)[0]
 
 
-def choose_layout(inventory: Inventory, name: str | None) -> Layout:
-    """Also settles the format that each group is held in."""
+def choose_layout(model: Model, assignment: Assignment, name: str | None) -> tuple[Layout, Assignment, list[str]]:
+    """With the assignment as that layout can hold it, and notes."""
     refusals: list[str] = []
     for layout in [get_layout(name)] if name else LAYOUTS:
-        for group in inventory.groups:
-            group.held = group.wanted
-            # A layout that the user named is used even if kept tensors must be decoded for it.
-            if name and not group.asked and group.held and layout.group_refusal(group):
-                group.held = None
-        refusal = inventory.family.refuses.get(layout.name) or layout.refusal(inventory)
+        if name:  # A layout that the user named is used even if kept tensors must be decoded for it.
+            kept = (pair for pair in assignment.quantized() if not assignment.requested[pair[0]])
+            assignment = assignment.decoding(group for group, scheme in kept if layout.group_refusal(group, scheme))
+        refusal = model.family.refuses.get(layout.name) or layout.refusal(model, assignment)
         if refusal is None:
-            standard = all(LAYOUTS[0].serves(group.asked) for group in inventory.groups if group.asked)
-            if refusals and standard:
-                inventory.notes.append(f"the {layout.name} layout is used, because {refusals[0]}")
-            return layout
+            unexpected = refusals and all(map(LAYOUTS[0].serves, filter(None, assignment.requested.values())))
+            return (
+                layout,
+                assignment,
+                [f"the {layout.name} layout is used, because {refusals[0]}"] if unexpected else [],
+            )
         refusals.append(refusal)
-    remedy = "" if "plugin" in inventory.family.refuses else "; use --layout plugin"
+    remedy = "" if "plugin" in model.family.refuses else "; use --layout plugin"
     raise QuantizeError(f"the {name or 'default'} layout cannot serve this: {refusals[0]}{remedy}")

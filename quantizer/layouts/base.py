@@ -1,13 +1,15 @@
 """What a layout must say, and the limits that stock vLLM's layouts share."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
 from quantizer.core.messages import size
-from quantizer.model.model import Group, Inventory
+from quantizer.model.assignment import Assignment, Schemes
+from quantizer.model.model import Group, Model
 from schemes import Scheme
-from schemes.builtin.fp8 import FP8_BLOCK
+from schemes.builtin import FP8_BLOCK
 
 
 class Layout(ABC):
@@ -18,30 +20,29 @@ class Layout(ABC):
     def serves(self, scheme: Scheme) -> bool: ...
 
     @abstractmethod
-    def config(self, inventory: Inventory) -> dict[str, Any]:
+    def config(self, model: Model, assignment: Assignment) -> dict[str, Any]:
         """The `quantization_config`."""
 
     def suffix(self, scheme: Scheme, suffix: str) -> str:
         """The name on disk of one of the scheme's tensors."""
         return suffix
 
-    def group_refusal(self, group: Group) -> str | None:
+    def group_refusal(self, group: Group, scheme: Scheme) -> str | None:
         return None
 
-    def refusal(self, inventory: Inventory) -> str | None:
-        return next(filter(None, (self.group_refusal(group) for group in inventory.groups if group.held)), None)
+    def refusal(self, model: Model, assignment: Assignment) -> str | None:
+        return next(filter(None, itertools.starmap(self.group_refusal, assignment.quantized())), None)
 
 
 class StandardLayout(Layout):
-    def group_refusal(self, group: Group) -> str | None:
-        assert group.held is not None
-        if not self.serves(group.held):
-            return f"{self.name} has no way to describe {group.held.name} ({group.name})"
+    def group_refusal(self, group: Group, scheme: Scheme) -> str | None:
+        if not self.serves(scheme):
+            return f"{self.name} has no way to describe {scheme.name} ({group.name})"
         if group.target.rule.plugin_only:
             return f"stock vLLM cannot build {group.name} quantized"
-        if group.held != FP8_BLOCK:
+        if scheme != FP8_BLOCK:
             return None
-        matrices = [member.matrix for member in group.members]
+        matrices = group.matrices
         edges = [(matrix.name, matrix.rows) for matrix in matrices[:-1]]
         if group.target.expert is not None and group.target.rule.part == "down":
             edges = [(group.name, matrices[0].columns)]
@@ -50,15 +51,16 @@ class StandardLayout(Layout):
                 return f"stock vLLM takes no block FP8 whose fused part ends on a ragged block ({name}: {length})"
         return None
 
-    def refusal(self, inventory: Inventory) -> str | None:
-        return super().refusal(inventory) or next(filter(None, map(_mixed, inventory.expert_layers().values())), None)
+    def refusal(self, model: Model, assignment: Assignment) -> str | None:
+        mixed = (_mixed(groups, assignment.stored) for groups in model.expert_layers().values())
+        return super().refusal(model, assignment) or next(filter(None, mixed), None)
 
 
-def _mixed(groups: list[Group]) -> str | None:
-    counts = Counter(group.held for group in groups)
+def _mixed(groups: list[Group], stored: Schemes) -> str | None:
+    counts = Counter(stored[group] for group in groups)
     if len(counts) == 1:
         return None
-    cost = sum(group.bytes_in(group.source_scheme) - group.bytes_in(group.held) for group in groups)
+    cost = sum(group.bytes_in(group.source_scheme) - group.bytes_in(stored[group]) for group in groups)
     prefix = groups[0].target.place.prefix
     return (
         f"stock vLLM needs one scheme for all routed experts of a layer, and {prefix[:-1]} mixes "

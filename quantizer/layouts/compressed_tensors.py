@@ -4,11 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from model_registry.classifier import Target
-from quantizer.model.model import Inventory
+from quantizer.model.assignment import Assignment
+from quantizer.model.model import Model
 from schemes import Scheme
-from schemes.builtin.fp8 import FP8_BLOCK, FP8_CHANNEL
-from schemes.builtin.mxfp4 import MXFP4
-from schemes.builtin.nvfp4 import NVFP4
+from schemes.builtin import FP8_BLOCK, FP8_CHANNEL, MXFP4, NVFP4
 
 from .base import StandardLayout
 from .names import module_patterns, unquantized_modules
@@ -49,18 +48,17 @@ class CompressedTensors(StandardLayout):
     def serves(self, scheme: Scheme) -> bool:
         return scheme in _GROUPS
 
-    def config(self, inventory: Inventory) -> dict[str, Any]:
+    def config(self, model: Model, assignment: Assignment) -> dict[str, Any]:
         targets: dict[Scheme, list[Target]] = defaultdict(list)
-        for group in inventory.groups:
-            if group.held:
-                targets[group.held] += [member.target for member in group.members]
+        for group, scheme in assignment.quantized():
+            targets[scheme] += [member.target for member in group.members]
         groups = [
-            {"targets": module_patterns(inventory, targets[scheme]), **entry}
+            {"targets": module_patterns(model, targets[scheme]), **entry}
             for scheme, entry in _GROUPS.items()
             if scheme in targets
         ]
         formats = {group["format"] for group in groups}
-        # vLLM takes a Kimi K3 that is labelled MXFP4 as a whole to have nothing quantized but its routed experts.
+        # vLLM may take a model that is labelled MXFP4 as a whole to have nothing quantized but its routed experts.
         if {target.expert is None for target in targets.get(MXFP4, ())} == {True, False}:
             formats.add("mixed-precision")
         return {
@@ -68,5 +66,5 @@ class CompressedTensors(StandardLayout):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": unquantized_modules(inventory),
+            "ignore": unquantized_modules(model, assignment),
         }

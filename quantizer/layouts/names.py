@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from model_registry.classifier import Target, module_name
-from quantizer.model.model import Inventory
+from quantizer.model.assignment import Assignment
+from quantizer.model.model import Model
 
 
 def _entry(pattern: str) -> str:
@@ -23,10 +24,10 @@ def _spellings(target: Target) -> set[str]:
     return {re.escape(block) + r"(?:\.\d+\.\w+|\.(?:gate_up|down)_proj)?" for block in blocks}
 
 
-def module_patterns(inventory: Inventory, targets: Iterable[Target]) -> list[str]:
+def module_patterns(model: Model, targets: Iterable[Target]) -> list[str]:
     """`re:` entries for modules that lie in a stack of layers."""
-    family = inventory.family
-    offset = inventory.checkpoint.count("num_hidden_layers") or 0
+    family = model.family
+    offset = model.checkpoint.sizes.layers or 0
     rests: dict[tuple[str, int], set[str]] = defaultdict(set)
     kinds = {(t.place.prefix, t.rule, t.place.rest if t.expert is None else ""): t for t in targets}
     for target in kinds.values():
@@ -46,12 +47,12 @@ def module_patterns(inventory: Inventory, targets: Iterable[Target]) -> list[str
     ]
 
 
-def unquantized_modules(inventory: Inventory) -> list[str]:
+def unquantized_modules(model: Model, assignment: Assignment) -> list[str]:
     """Exact checkpoint names, which every reader understands, then patterns for the server's names."""
-    kept = {m.matrix.name: m.target for group in inventory.groups if not group.held for m in group.members}
-    for tensor, target in inventory.ungrouped():
+    kept = {m.matrix.name: m.target for g, scheme in assignment.stored.items() if not scheme for m in g.members}
+    for tensor, target in model.ungrouped():
         if len(tensor.shape) > 1 and tensor.name.endswith(".weight"):
             kept[module_name(tensor.name)] = target
     exact = [name for name, target in kept.items() if target.expert is None and target.role != "embedding"]
     in_layers = [target for target in kept.values() if target.place.stack]
-    return [*dict.fromkeys(["lm_head", *exact]), _entry(r".*\.lm_head$"), *module_patterns(inventory, in_layers)]
+    return [*dict.fromkeys(["lm_head", *exact]), _entry(r".*\.lm_head$"), *module_patterns(model, in_layers)]

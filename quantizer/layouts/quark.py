@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from quantizer.model.model import Group, Inventory
+from quantizer.model.assignment import Assignment
+from quantizer.model.model import Group, Model
 from schemes import Scheme
-from schemes.builtin.fp8 import FP8_BLOCK
-from schemes.builtin.mxfp4 import MXFP4
+from schemes.builtin import FP8_BLOCK, MXFP4
 
 from .base import StandardLayout
 from .names import unquantized_modules
@@ -31,20 +31,15 @@ class Quark(StandardLayout):
     def suffix(self, scheme: Scheme, suffix: str) -> str:
         return "weight" if suffix == "weight_packed" else suffix
 
-    def group_refusal(self, group: Group) -> str | None:
+    def group_refusal(self, group: Group, scheme: Scheme) -> str | None:
         if group.target.role == "vision":
             return "its config cannot single out parts of a vision tower"
-        return super().group_refusal(group)
+        return super().group_refusal(group, scheme)
 
-    def config(self, inventory: Inventory) -> dict[str, Any]:
-        held = [group for group in inventory.groups if group.held]
-        main = MXFP4 if any(group.held == MXFP4 for group in held) else FP8_BLOCK
-        exceptions = {
-            name: _ENTRIES[group.held]
-            for group in held
-            if group.held and group.held != main
-            for name in _names(inventory, group)
-        }
+    def config(self, model: Model, assignment: Assignment) -> dict[str, Any]:
+        quantized = assignment.quantized()
+        main = MXFP4 if any(scheme == MXFP4 for _, scheme in quantized) else FP8_BLOCK
+        exceptions = {name: _ENTRIES[s] for group, s in quantized if s != main for name in _names(model, group)}
         return {
             "quant_method": "quark",
             "quant_mode": "eager_mode",
@@ -52,11 +47,11 @@ class Quark(StandardLayout):
             "global_quant_config": _ENTRIES[main],
             "layer_quant_config": exceptions,
             "layer_type_quant_config": {},
-            "exclude": unquantized_modules(inventory) + _outside_the_layers(inventory),
+            "exclude": unquantized_modules(model, assignment) + _outside_the_layers(model),
         }
 
 
-def _names(inventory: Inventory, group: Group) -> list[str]:
+def _names(model: Model, group: Group) -> list[str]:
     """This table takes globs, so each spelling is listed."""
     place = group.target.place
     rests = [*(member.target.place.rest for member in group.members), *group.target.rule.server]
@@ -64,20 +59,20 @@ def _names(inventory: Inventory, group: Group) -> list[str]:
         rests = [re.sub(r"\.\d+\.", ".*.", rest) for rest in rests]
     if group.target.role == "mtp":
         rests += [f"mtp_block.{rest}" for rest in rests]
-    prefixes = [f"{prefix}.{place.layer}." for prefix in inventory.family.prefixes[place.stack or ""]]
-    if place.stack == "mtp" and inventory.family.mtp_continues_layers:
-        prefixes.append(f"model.layers.{(inventory.checkpoint.count('num_hidden_layers') or 0) + place.layer}.")
+    prefixes = [f"{prefix}.{place.layer}." for prefix in model.family.prefixes[place.stack or ""]]
+    if place.stack == "mtp" and model.family.mtp_continues_layers:
+        prefixes.append(f"model.layers.{(model.checkpoint.sizes.layers or 0) + place.layer}.")
     return [prefix + rest for prefix in prefixes for rest in rests]
 
 
-def _outside_the_layers(inventory: Inventory) -> list[str]:
+def _outside_the_layers(model: Model) -> list[str]:
     """Whatever is not excluded counts as quantized, and the server renames the modules of vision towers.
 
     It also builds modules of its own for some drafts. They lie in no layer, so their names hold no number.
     """
     roots = {
         re.sub(r"^(model\.)?", "", name).partition(".")[0]
-        for name, target in inventory.targets.items()
+        for name, target in model.targets.items()
         if target.role == "vision"
     }
     return [r"re:\D*$", *(rf"re:(.*\.)?{re.escape(root)}(\..*)?$" for root in sorted(roots))]

@@ -1,15 +1,17 @@
 """What a checkpoint holds: fused groups of matrices that could be quantized, and everything else."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from model_registry.classifier import Classifier, Target, module_name
 from model_registry.family import Family, built_in, find_family, load_family
+from model_registry.quirks import MLX_TURNED
 from quantizer.checkpoint.checkpoint import Checkpoint
 from quantizer.checkpoint.header import FLOATS
-from quantizer.checkpoint.mlx import CONVOLUTION, is_mlx
+from quantizer.checkpoint.mlx import is_mlx
 from quantizer.checkpoint.stacks import split
 from quantizer.checkpoint.tensors import Logical, Matrix
 from quantizer.core.errors import QuantizeError
@@ -22,14 +24,11 @@ class Member(NamedTuple):
     target: Target
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Group:
-    """Matrices that the server multiplies as one, and that therefore share a scheme."""
+    """A fused group: matrices that the server multiplies as one, and that therefore share a scheme."""
 
-    members: list[Member]
-    asked: Scheme | None = None  # None is "keep"
-    held: Scheme | None = None  # its format in the output; None is plain floats
-    decoded: bool = False  # kept, but as plain floats even if a layout could hold its source format
+    members: tuple[Member, ...]
 
     @property
     def target(self) -> Target:
@@ -38,6 +37,14 @@ class Group:
     @property
     def name(self) -> str:
         return self.members[0].matrix.name
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return tuple(member.matrix for member in self.members)
+
+    @property
+    def columns(self) -> int:
+        return self.members[0].matrix.columns
 
     @property
     def weights(self) -> int:
@@ -51,24 +58,28 @@ class Group:
         return first if same else None
 
     @property
-    def wanted(self) -> Scheme | None:
-        """Its format in the output, if the layout allows."""
-        return self.asked or (None if self.decoded else self.source_scheme)
+    def shares_layer_input(self) -> bool:
+        """The gate and up of all routed experts in a layer see one input, so they share one input transform."""
+        return self.target.expert is not None and self.target.rule.part != "down"
+
+    @property
+    def layer_input_name(self) -> str:
+        """What the importance of that shared input is filed under."""
+        return f"{self.target.place.prefix}experts"
 
     def bytes_in(self, scheme: Scheme | None) -> int:
         if scheme is None:
             return sum(m.weights * max(m.encoding.bits, 16) // 8 for m, _ in self.members)
-        return sum(scheme._bytes(m.rows, m.columns) for m, _ in self.members)
+        return sum(scheme.nbytes(m.rows, m.columns) for m, _ in self.members)
 
 
-@dataclass(eq=False)
-class Inventory:
+@dataclass(frozen=True, eq=False)
+class Model:
     checkpoint: Checkpoint
     family: Family
-    classify: Classifier
-    targets: dict[str, Target] = field(default_factory=dict)  # by logical tensor, in natural order
-    groups: list[Group] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    targets: Mapping[str, Target]  # by logical tensor, in natural order
+    groups: tuple[Group, ...]
+    notes: tuple[str, ...]
 
     def expert_layers(self) -> dict[str, list[Group]]:
         layers = defaultdict(list)
@@ -86,37 +97,33 @@ class Inventory:
         return [(self.checkpoint.tensors[name], target) for name, target in self.targets.items() if name not in grouped]
 
 
-def take_inventory(checkpoint: Checkpoint, family_file: str | Path | None = None) -> Inventory:
+def read_model(checkpoint: Checkpoint, family_file: str | Path | None = None) -> Model:
     known = load_family(Path(family_file).expanduser()) if family_file else find_family(checkpoint.config)
     family = known or built_in("decoder")
-    classify = Classifier(family, checkpoint.tensors, checkpoint.count("num_hidden_layers"))
-    inventory = Inventory(checkpoint, family, classify, notes=list(checkpoint.notes))
+    classify = Classifier(family, checkpoint.tensors, checkpoint.sizes.layers)
+    targets = {name: classify(module_name(name)) for name in sorted(checkpoint.tensors, key=natural_key)}
     fused: dict[object, list[Member]] = defaultdict(list)
-    for name in sorted(checkpoint.tensors, key=natural_key):
-        tensor = checkpoint.tensors[name]
-        target = inventory.targets[name] = classify(module_name(name))
-        for member in _members(tensor, target, classify):
+    for name, target in targets.items():
+        for member in _members(checkpoint.tensors[name], target, classify):
             fused[member.target.fused_key].append(member)
     for members in fused.values():
         members.sort(key=lambda member: member.target.rule.position)
         _check_siblings(members)
-        inventory.groups.append(Group(members))
-    unknown = [name for name, target in inventory.targets.items() if target.rule.role == "unknown"]
+    unknown = [name for name, target in targets.items() if target.rule.role == "unknown"]
     # MLX renames some families' tensors and shifts their norms, and only Qwen3.5's changes can be undone.
-    shifted = family.norm_offset and not any(name.endswith(CONVOLUTION) for name in inventory.targets)
+    shifted = family.norm_offset and not any(name.endswith(MLX_TURNED) for name in targets)
     if known and not family_file and (unknown or shifted) and is_mlx(checkpoint.tensors):
         raise QuantizeError(
             f"this is an MLX conversion of {family.title}, whose names or norms differ from the original's in ways "
             "that cannot be told from its files; use the original BF16 or FP8 checkpoint"
         )
+    notes = list(checkpoint.notes)
     if known is None:
         model_type = checkpoint.config.get("model_type")
-        inventory.notes.append(f"the architecture {model_type!r} is unknown, so generic rules apply")
-    if unknown := [name for name in unknown if inventory.targets[name].role == "unknown"]:
-        inventory.notes.append(
-            f"not recognised and left alone: {some(unknown, 24)}; `quantize inspect` drafts a --family file"
-        )
-    return inventory
+        notes.append(f"the architecture {model_type!r} is unknown, so generic rules apply")
+    if unknown := [name for name in unknown if targets[name].role == "unknown"]:
+        notes.append(f"not recognised and left alone: {some(unknown, 24)}; `quantize inspect` drafts a --family file")
+    return Model(checkpoint, family, targets, tuple(Group(tuple(own)) for own in fused.values()), tuple(notes))
 
 
 def _members(tensor: Logical, target: Target, classify: Classifier) -> list[Member]:

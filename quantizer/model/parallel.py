@@ -1,29 +1,24 @@
 """Which tensor-parallel sizes cut the quantized matrices between groups, as the server needs."""
 
-from quantizer.core.errors import QuantizeError
-from schemes import BlockScales, Scheme
+from collections.abc import Sequence
 
-from .model import Group, Inventory
+from quantizer.core.errors import QuantizeError
+from schemes import Scheme
+
+from .model import Group, Model
 
 SIZES = (2, 4, 8, 16)
 
 
-def shard_multiples(scheme: Scheme) -> tuple[int, int]:
-    """What the rows and the columns of one rank's share must divide by."""
-    if isinstance(scheme.scales, BlockScales):
-        return scheme.scales.rows, scheme.scales.group or 1
-    return 1, scheme._column_multiple
-
-
-def rank_shape(inventory: Inventory, group: Group, tp: int, expert_parallel: bool) -> tuple[int, int]:
+def rank_shape(model: Model, group: Group, tp: int, expert_parallel: bool) -> tuple[int, int]:
     """The rows and columns of a fused group that one rank holds. A matrix with no part is replicated."""
     ranks = 1 if expert_parallel and group.target.expert is not None else tp
-    kv_ranks = min(ranks, kv_heads(inventory) or ranks)
+    kv_ranks = min(ranks, model.checkpoint.sizes.kv_heads or ranks)
     cuts = {"q": ranks, "gate": ranks, "up": ranks, "k": kv_ranks, "v": kv_ranks}
     rows = sum(matrix.rows // cuts.get(target.rule.part or "", 1) for matrix, target in group.members)
     if [target.rule.part for _, target in group.members] == ["q", "k"]:  # The keys are loaded again as the values.
         rows += group.members[1].matrix.rows // kv_ranks
-    return rows, group.members[0].matrix.columns // (ranks if group.target.rule.part in ("o", "down") else 1)
+    return rows, group.columns // (ranks if group.target.rule.part in ("o", "down") else 1)
 
 
 def parallel_flags(tp: int, expert_parallel: bool) -> list[str]:
@@ -32,42 +27,34 @@ def parallel_flags(tp: int, expert_parallel: bool) -> list[str]:
     return [*flags, "--enable-expert-parallel"] if expert_parallel else flags
 
 
-def kv_heads(inventory: Inventory) -> int | None:
-    return inventory.checkpoint.count("num_key_value_heads", "num_attention_groups")
-
-
-def split_fault(inventory: Inventory, group: Group, tp: int) -> str | None:
-    assert group.held is not None
-    row_multiple, column_multiple = shard_multiples(group.held)
+def split_fault(model: Model, group: Group, scheme: Scheme, tp: int) -> str | None:
     for matrix, target in group.members:
         part = target.rule.part
         # With fewer key-value heads than ranks, the server replicates them.
-        ranks = min(tp, kv_heads(inventory) or tp) if part in ("k", "v") else tp
-        length, multiple = (matrix.columns, column_multiple) if part in ("o", "down") else (matrix.rows, row_multiple)
+        ranks = min(tp, model.checkpoint.sizes.kv_heads or tp) if part in ("k", "v") else tp
+        length, multiple = (
+            (matrix.columns, scheme.column_alignment) if part in ("o", "down") else (matrix.rows, scheme.row_alignment)
+        )
         if part and ranks > 1 and length % (ranks * multiple):
             return (
                 f"TP {tp} cuts the width {length} of {matrix.name} into {length / ranks:g}, "
-                f"and {group.held.name} needs a multiple of {multiple}"
+                f"and {scheme.name} needs a multiple of {multiple}"
             )
     return None
 
 
 class Splits:
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
-        self._heads = inventory.checkpoint.count("num_attention_heads")
-        kinds = {
-            (g.held, g.target.rule, g.members[0].matrix.rows, g.members[0].matrix.columns): g
-            for g in reversed(inventory.groups)
-            if g.held
-        }
+    def __init__(self, model: Model, quantized: Sequence[tuple[Group, Scheme]] = ()) -> None:
+        self._model = model
+        self._heads = model.checkpoint.sizes.heads
+        kinds = {(s, g.target.rule, g.members[0].matrix.rows, g.columns): (g, s) for g, s in reversed(quantized)}
         self._groups = list(kinds.values())
 
     def fault(self, tp: int, expert_parallel: bool) -> str | None:
         if self._heads and self._heads % tp:
             return f"TP {tp} does not divide the model's {self._heads} attention heads"
-        cut = [group for group in self._groups if not expert_parallel or group.target.expert is None]
-        return next(filter(None, (split_fault(self._inventory, group, tp) for group in cut)), None)
+        cut = [(group, scheme) for group, scheme in self._groups if not expert_parallel or group.target.expert is None]
+        return next(filter(None, (split_fault(self._model, *pair, tp) for pair in cut)), None)
 
     def require(self, tp: int, expert_parallel: bool) -> None:
         if fault := self.fault(tp, expert_parallel):

@@ -1,12 +1,12 @@
 """A quantized checkpoint seen as the plain one that transformers loads."""
 
-from dataclasses import replace
+import copy
+from typing import Any
 
 from model_registry.classifier import Classifier, module_name
 from model_registry.family import built_in, find_family
-from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.checkpoint.checkpoint import Checkpoint, read_manifest
 from quantizer.checkpoint.stacks import Restored, restore
-from quantizer.formats.manifest import read_manifest
 
 
 def plain_tensors(checkpoint: Checkpoint) -> dict[str, Restored]:
@@ -24,6 +24,20 @@ def plain_tensors(checkpoint: Checkpoint) -> dict[str, Restored]:
                 own = f"{target.place.prefix}{target.rule.split[0].replace('{E}', str(expert))}.weight"
                 parts = {suffix: part.at(expert) for suffix, part in tensor.parts.items()}
                 tensors[own] = Restored.of(
-                    replace(tensor, name=f"{name}[{expert}]", shape=tensor.shape[1:], parts=parts)
+                    tensor._replace(name=f"{name}[{expert}]", shape=tensor.shape[1:], parts=parts)
                 )
     return tensors
+
+
+def with_quantization(config: dict[str, Any], entry: dict[str, Any] | None) -> dict[str, Any]:
+    """The config with the source's quantization entries replaced, and nothing else changed."""
+    config = copy.deepcopy(config)
+    text_config = config.get("text_config")
+    for section in (config, text_config) if isinstance(text_config, dict) else (config,):
+        section.pop("quantization", None)  # MLX's
+        section.pop("compression_config", None)
+        if entry is None or section is not config:
+            section.pop("quantization_config", None)
+    if entry is not None:
+        config["quantization_config"] = entry
+    return config

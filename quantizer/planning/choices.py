@@ -4,13 +4,15 @@ import fnmatch
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from model_registry.classifier import Target, module_name
 from model_registry.rules import FEED_FORWARD, ROLES
 from quantizer.core.errors import QuantizeError
 from quantizer.core.messages import some
 from quantizer.core.options import Options
-from quantizer.model.model import Group, Inventory, Member
+from quantizer.model.assignment import Assignment, Schemes
+from quantizer.model.model import Group, Member, Model
 from schemes import IQ4_NL, Scheme, get_scheme
 
 from .recipes import Recipe, with_codebook
@@ -24,13 +26,12 @@ _ALIASES = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Choice:
     flag: str | None  # None for the recipe's own
     roles: tuple[str, ...]
     glob: Callable[[str], object] | None
     scheme: Scheme | None
-    used: bool = False
 
     def names(self, tensor: str, target: Target) -> bool:
         if self.glob is None:
@@ -41,7 +42,7 @@ class _Choice:
         matrix, target = member
         if self.glob is None:
             return target.role in self.roles and (target.rule.quantize == "by_role" or self.scheme is None)
-        stacked = matrix.index is not None
+        stacked = matrix.expert is not None
         return self.names(matrix.tensor.name, target) or (stacked and self.names(f"{matrix.name}.weight", target))
 
 
@@ -71,37 +72,38 @@ def _choices(recipe: Recipe, options: Options) -> list[_Choice]:
     return choices
 
 
-def choose_schemes(inventory: Inventory, recipe: Recipe, options: Options) -> set[Group]:
-    """Sets what each group is asked to be, and returns the groups that a flag decided."""
+class Selection(NamedTuple):
+    schemes: Schemes
+    pinned: frozenset[Group]  # by a flag, so that --fit leaves them alone
+    notes: list[str]
+
+
+def choose_schemes(model: Model, recipe: Recipe, options: Options) -> Selection:
     choices = _choices(recipe, options)
-    flagged, dragged = set(), []
-    for group in inventory.groups:
+    winners, used, dragged = dict[Group, _Choice](), set[int](), list[str]()
+    for group in model.groups:
         last = []
         for member in group.members:
-            taken = [index for index, choice in enumerate(choices) if choice.takes(member)]
-            for index in taken:
-                choices[index].used = True
+            used.update(taken := [index for index, choice in enumerate(choices) if choice.takes(member)])
             last.append(taken[-1] if taken else -1)
-        if max(last) < 0:
-            continue
-        winner = choices[max(last)]
-        group.asked = winner.scheme
-        if winner.flag:
-            flagged.add(group)
-        own = [choices[index].scheme if index >= 0 else None for index in last]
-        dragged += [m.matrix.name for m, scheme in zip(group.members, own, strict=True) if scheme != group.asked]
-    for choice in choices:
-        if choice.flag and not choice.used:
-            _check_unused(choice, inventory)
-    if dragged:
-        inventory.notes.append(f"vLLM fuses {some(dragged)} with matrices that you named, so they follow those")
-    return flagged
+        if max(last) >= 0:
+            winner = winners[group] = choices[max(last)]
+            own = [choices[index].scheme if index >= 0 else None for index in last]
+            dragged += [m.matrix.name for m, scheme in zip(group.members, own, strict=True) if scheme != winner.scheme]
+    for index, choice in enumerate(choices):
+        if choice.flag and index not in used:
+            _check_unused(choice, model)
+    return Selection(
+        {group: choice.scheme for group, choice in winners.items()},
+        frozenset(group for group, choice in winners.items() if choice.flag),
+        [f"vLLM fuses {some(dragged)} with matrices that you named, so they follow those"] if dragged else [],
+    )
 
 
-def _check_unused(choice: _Choice, inventory: Inventory) -> None:
-    named = [name for name, target in inventory.targets.items() if choice.names(name, target)]
+def _check_unused(choice: _Choice, model: Model) -> None:
+    named = [name for name, target in model.targets.items() if choice.names(name, target)]
     if not named:
-        roles = ", ".join(sorted({target.role for target in inventory.targets.values()}))
+        roles = ", ".join(sorted({target.role for target in model.targets.values()}))
         raise QuantizeError(
             f"{choice.flag} matches nothing; this model's roles are {roles}, and a glob must match a whole "
             "name, like '*.layers.0.*' (`quantize inspect` lists the names)"
@@ -113,12 +115,14 @@ def _check_unused(choice: _Choice, inventory: Inventory) -> None:
         )
 
 
-def check_widths(inventory: Inventory) -> None:
-    for group in inventory.groups:
-        matrix = group.members[0].matrix
-        if group.asked and matrix.columns % group.asked._column_multiple:
-            pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", matrix.name)
-            raise QuantizeError(
-                f"{matrix.tensor.name} is {matrix.columns} wide, and {group.asked.name} needs a multiple of "
-                f"{group.asked._column_multiple}; pass --exclude '{pattern}' or --set '{pattern}=fp8_channel'"
-            )
+def check_shapes(assignment: Assignment) -> None:
+    for group, scheme in assignment.requested.items():
+        for matrix, _ in group.members:
+            if scheme and not scheme.takes(matrix.rows, matrix.columns):
+                pattern, (rows, columns) = re.sub(r"(?<=\.)\d+(?=\.)", "*", matrix.name), scheme.shape_multiple
+                fault = f"is {matrix.columns} wide" if matrix.columns % columns else f"has {matrix.rows} rows"
+                raise QuantizeError(
+                    f"{matrix.tensor.name} {fault}, and {scheme.name} needs a multiple of "
+                    f"{columns if matrix.columns % columns else rows}; pass --exclude '{pattern}' or "
+                    f"--set '{pattern}=fp8_channel'"
+                )

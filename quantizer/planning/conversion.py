@@ -1,19 +1,20 @@
 """Turns the groups' formats into tasks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from quantizer.checkpoint.header import DTYPE_NAMES, FLOATS
 from quantizer.checkpoint.stacks import Restored
 from quantizer.checkpoint.tensors import Logical, Matrix
 from quantizer.core.messages import some
 from quantizer.core.results import TensorChoice
+from quantizer.formats.manifest import Stack
 from quantizer.layouts import Layout
-from quantizer.model.model import Group, Inventory
-from schemes import BlockScales, Scheme
+from quantizer.model.assignment import Assignment, Schemes
+from quantizer.model.model import Group, Model
+from schemes import Scheme
 
 from .tasks import Convert, Slot, Task, copy_of
 
@@ -21,78 +22,80 @@ KEEP, DECODED = "keep", "bf16"
 _choice = lru_cache(TensorChoice)  # Half a million tensors share a handful.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Conversion:
-    tasks: list[Task] = field(default_factory=list)
-    stacks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    choices: dict[str, TensorChoice] = field(default_factory=dict)  # by stored source name
+    tasks: Sequence[Task]
+    stacks: Mapping[str, Stack]
+    choices: Mapping[str, TensorChoice]  # by stored source name
+    encoded: Mapping[str, TensorChoice]  # by matrix name
     # By role and scheme.
-    weights: Counter[TensorChoice] = field(default_factory=Counter)
-    output_bytes: Counter[TensorChoice] = field(default_factory=Counter)
-    encoded: dict[str, TensorChoice] = field(default_factory=dict)  # by matrix name
+    weights: Counter[TensorChoice]
+    output_bytes: Counter[TensorChoice]
 
 
-def convert(inventory: Inventory, layout: Layout) -> Conversion:
-    pieces: dict[str, list[tuple[Matrix, Group]]] = defaultdict(list)
-    for group in inventory.groups:
+def convert(model: Model, assignment: Assignment, layout: Layout) -> Conversion:
+    stored, matrices = assignment.stored, defaultdict[str, list[tuple[Matrix, Group]]](list)
+    for group in model.groups:
         for matrix, _ in group.members:
-            pieces[matrix.tensor.name].append((matrix, group))
-    quantized_layers = {g.target.place.prefix for g in inventory.groups if g.held and g.target.expert is not None}
-    moved = {g for g in inventory.groups if g.held and g.source_scheme == g.held} - _sharing_a_new_balance(inventory)
-    result = Conversion()
-    for name, target in inventory.targets.items():
-        tensor, own = inventory.checkpoint.tensors[name], pieces.get(name, [])
-        cut = bool(target.rule.split) and (target.rule.foreign or target.place.prefix in quantized_layers)
-        if own and (cut or any(group.held for _, group in own)):
-            made = [(_matrix_task(m, g, layout, g in moved), _label(m, g), m.weights) for m, g in own]
-            if target.rule.split and not target.rule.foreign:
-                parts = [target.place.prefix + part for part in target.rule.split]
-                result.stacks[name] = {"experts": tensor.shape[0], "parts": parts, "transposed": target.rule.transposed}
+            matrices[matrix.tensor.name].append((matrix, group))
+    quantized_layers = {g.target.place.prefix for g, _ in assignment.quantized() if g.target.expert is not None}
+    moved = {g for g, scheme in assignment.quantized() if g.source_scheme == scheme} - _with_a_new_vector(model, stored)
+    tasks, stacks, choices, encoded = [], {}, {}, {}
+    weights, output_bytes = Counter[TensorChoice](), Counter[TensorChoice]()
+    for name, target in model.targets.items():
+        tensor, own, rule = model.checkpoint.tensors[name], matrices.get(name, []), target.rule
+        cut = bool(rule.split) and (rule.foreign or target.place.prefix in quantized_layers)
+        if own and (cut or any(stored[group] for _, group in own)):
+            made = [
+                (_matrix_task(m, g, stored[g], layout, g in moved), _label(m, g, assignment), m.weights) for m, g in own
+            ]
+            if rule.split and not rule.foreign:
+                parts = tuple(target.place.prefix + part for part in rule.split)
+                stacks[name] = Stack(experts=tensor.shape[0], parts=parts, transposed=rule.transposed)
         else:
-            made = list(_whole_tensor(tensor, target.rule.transposed))
-        for task, label, weights in made:
+            made = list(_whole_tensor(tensor, rule.transposed))
+        for task, label, count in made:
             choice = _choice(target.role, label)
-            result.tasks.append(task)
-            result.weights[choice] += weights
+            tasks.append(task)
+            weights[choice] += count
             stacked = isinstance(task, Convert) and task.first_element
-            result.output_bytes[choice] += 0 if stacked else sum(slot.nbytes for slot in task.slots.values())
+            output_bytes[choice] += 0 if stacked else sum(slot.nbytes for slot in task.slots.values())
             if isinstance(task, Convert) and task.action == "encode":
-                result.encoded[task.matrix.name] = choice
+                encoded[task.matrix.name] = choice
         if len(made) != 1:
             choice = TensorChoice(target.role, "+".join(sorted({label for _, label, _ in made})))
-        for stored in tensor.stored():
-            result.choices[stored.name] = choice
-    inventory.notes += _notes(inventory, result, layout)
-    return result
+        for part in tensor.stored():
+            choices[part.name] = choice
+    return Conversion(tasks, stacks, choices, encoded, weights, output_bytes)
 
 
-def _sharing_a_new_balance(inventory: Inventory) -> set[Group]:
-    """A layer's experts share one balancing vector, so moved and searched ones cannot be mixed."""
+def _with_a_new_vector(model: Model, stored: Schemes) -> set[Group]:
+    """A layer's experts share their input transform's vector, so moved and searched ones cannot be mixed."""
     return {
         group
-        for groups in inventory.expert_layers().values()
-        for scheme in {g.held for g in groups if g.held and g.held.rotated and g.source_scheme != g.held}
+        for groups in model.expert_layers().values()
+        for scheme in {stored[g] for g in groups if g.source_scheme != stored[g]}
+        if scheme and scheme.input_transform
         for group in groups
-        if group.held == scheme
+        if stored[group] == scheme
     }
 
 
-def _label(matrix: Matrix, group: Group) -> str:
-    if group.asked:
-        return group.asked.name
-    return KEEP if group.held or matrix.tensor.is_plain else DECODED
+def _label(matrix: Matrix, group: Group, assignment: Assignment) -> str:
+    if scheme := assignment.requested[group]:
+        return scheme.name
+    return KEEP if assignment.stored[group] or matrix.tensor.is_plain else DECODED
 
 
 @lru_cache(maxsize=256)
 def _stored_form(
     layout: Layout, scheme: Scheme, rows: int, columns: int
 ) -> list[tuple[str, str, str, tuple[int, ...]]]:
-    specs = scheme._tensors(rows, columns).items()
+    specs = scheme.tensors(rows, columns).items()
     return [(suffix, layout.suffix(scheme, suffix), DTYPE_NAMES[spec.dtype], spec.shape) for suffix, spec in specs]
 
 
-def _matrix_task(matrix: Matrix, group: Group, layout: Layout, moves: bool) -> Task:
-    scheme = group.held
+def _matrix_task(matrix: Matrix, group: Group, scheme: Scheme | None, layout: Layout, moves: bool) -> Task:
     if scheme is None:
         dtype = matrix.encoding.label if matrix.tensor.is_plain else "BF16"
         slot = Slot(f"{matrix.name}.weight", dtype, (matrix.rows, matrix.columns))
@@ -103,13 +106,13 @@ def _matrix_task(matrix: Matrix, group: Group, layout: Layout, moves: bool) -> T
     }
     if not moves:
         return Convert("encode", matrix, scheme, slots)
-    if isinstance(scheme.scales, BlockScales) and (dtype := matrix.tensor.parts["weight_scale"].dtype) in FLOATS:
-        slots["weight_scale"].dtype = dtype
-    task = Convert("move", matrix, scheme, slots)
-    if "weight_global_scale" in slots and not layout.needs_plugin:
-        stored = [sibling.stored_rows(0, 1)[0] for sibling, _ in group.members]
-        task.must_agree = tuple(parts.get("weight_global_scale") or parts["weight_scale_2"] for parts in stored)
-    return task
+    scales = slots.get("weight_scale")
+    if scales and scales.dtype == "F32" and (dtype := matrix.tensor.parts["weight_scale"].dtype) in FLOATS:
+        slots["weight_scale"] = scales._replace(dtype=dtype)
+    fused = group.matrices if "weight_global_scale" in slots and not layout.needs_plugin else ()
+    stored = (sibling.stored_rows(0, 1)[0] for sibling in fused)
+    global_scales = tuple(parts.get("weight_global_scale") or parts["weight_scale_2"] for parts in stored)
+    return Convert("move", matrix, scheme, slots, must_agree=global_scales)
 
 
 def _whole_tensor(tensor: Logical, transposed: bool) -> Iterator[tuple[Task, str, int]]:
@@ -127,8 +130,8 @@ def decode_tasks(name: str, restored: Restored, dtype: str) -> Iterator[Convert]
         first += matrix.weights
 
 
-def _notes(inventory: Inventory, result: Conversion, layout: Layout) -> list[str]:
-    tensors, notes = inventory.checkpoint.tensors.values(), []
+def conversion_notes(model: Model, result: Conversion, layout: Layout) -> list[str]:
+    tensors, notes = model.checkpoint.tensors.values(), []
     if decoded := [t for t in tensors if DECODED in result.choices[next(t.stored()).name].scheme.split("+")]:
         formats = ", ".join(sorted({tensor.encoding.label for tensor in decoded}))
         notes.append(

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from quantizer.core.errors import QuantizeError
 from quantizer.core.messages import size
-from quantizer.model.model import Group, Inventory
+from quantizer.model.assignment import Assignment
+from quantizer.model.model import Group, Model
 
 Expert = tuple[int, int]  # layer, number
 
@@ -17,20 +18,22 @@ def spell(experts: Iterable[Expert]) -> str:
     return ",".join(f"{layer}:{number}" for layer, number in experts)
 
 
-def super_experts(peaks: Mapping[int, Sequence[float]]) -> list[Expert]:
-    seen = {(layer, number): peak for layer, own in peaks.items() for number, peak in enumerate(own) if peak > 0}
+def super_experts(amax: Mapping[int, Sequence[float]]) -> list[Expert]:
+    seen = {
+        (layer, number): largest for layer, own in amax.items() for number, largest in enumerate(own) if largest > 0
+    }
     if not seen:
         return []
     least = max(_OF_THE_LARGEST * max(seen.values()), _TIMES_THE_MEDIAN * statistics.median(seen.values()))
-    largest = sorted(seen, key=lambda expert: -seen[expert])[: max(2, int(_MOST * len(seen)))]
-    return sorted(expert for expert in largest if seen[expert] >= least)
+    ranked = sorted(seen, key=lambda expert: -seen[expert])[: max(2, int(_MOST * len(seen)))]
+    return sorted(expert for expert in ranked if seen[expert] >= least)
 
 
-def groups_of(inventory: Inventory, experts: Sequence[Expert]) -> list[Group]:
+def groups_of(model: Model, experts: Sequence[Expert]) -> list[Group]:
     wanted = set(experts)
     found = [
         group
-        for group in inventory.groups
+        for group in (model.groups if wanted else ())
         if group.target.place.stack == "layers" and (group.target.place.layer, group.target.expert) in wanted
     ]
     if absent := wanted - {(group.target.place.layer, group.target.expert) for group in found}:
@@ -38,13 +41,13 @@ def groups_of(inventory: Inventory, experts: Sequence[Expert]) -> list[Group]:
     return found
 
 
-def super_expert_note(inventory: Inventory, experts: Sequence[Expert], kept: bool) -> str:
+def super_expert_note(model: Model, assignment: Assignment, experts: Sequence[Expert], kept: bool) -> str:
     found = f"super experts (LAYER:EXPERT) {spell(experts)} have enormous outputs"
     if kept:
         return f"{found}, and stay at source precision"
-    prefixes = {group.target.place.prefix for group in groups_of(inventory, experts)}
-    layers = [group for prefix, groups in inventory.expert_layers().items() if prefix in prefixes for group in groups]
-    cost = sum(group.bytes_in(group.source_scheme) - group.bytes_in(group.held) for group in layers)
+    prefixes = {group.target.place.prefix for group in groups_of(model, experts)}
+    layers = [group for prefix, groups in model.expert_layers().items() if prefix in prefixes for group in groups]
+    cost = sum(group.bytes_in(group.source_scheme) - group.bytes_in(assignment.stored[group]) for group in layers)
     flags = " ".join(f"--exclude '{prefix}*experts.*'" for prefix in sorted(prefixes))
     return (
         f"{found}, but this layout has one scheme for a layer's experts; keeping their layers would cost "

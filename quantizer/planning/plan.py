@@ -1,22 +1,22 @@
 """The plan: a pure function of headers, config, options and measurements."""
 
-import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from quantizer.calibration.imatrix import unmeasured_note
 from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import parse_size
-from quantizer.core.options import Options
+from quantizer.core.messages import parse_size, some
+from quantizer.core.options import Options, allocates
 from quantizer.formats.statistics import Measurements
 from quantizer.layouts import Layout, choose_layout, layout_to_fit
+from quantizer.model.assignment import Assignment
 from quantizer.model.gaps import find_gaps
-from quantizer.model.model import Group, Inventory
+from quantizer.model.model import Model
 from quantizer.model.parallel import Splits
+from quantizer.model.plain import with_quantization
 
-from .choices import check_widths, choose_schemes
-from .conversion import Conversion, convert
-from .experts import Expert, groups_of, super_expert_note, super_experts
+from .choices import check_shapes, choose_schemes
+from .conversion import Conversion, conversion_notes, convert
+from .experts import groups_of, super_expert_note, super_experts
 from .fit.fit import Fit, fit
 from .recipes import Recipe
 from .tasks import Shard, place
@@ -24,62 +24,52 @@ from .tasks import Shard, place
 
 @dataclass(frozen=True)
 class Plan:
-    inventory: Inventory
+    model: Model
     recipe: Recipe
+    measured: Measurements | None
     layout: Layout
+    assignment: Assignment
     conversion: Conversion
     shards: list[Shard]
     config: dict[str, Any]
     tensor_parallel: str
     fit: Fit
+    notes: tuple[str, ...]
 
 
-def make_plan(inventory: Inventory, recipe: Recipe, options: Options, measured: Measurements | None) -> Plan:
-    """Leaves the inventory as it is, so that it can be planned again once measurements are there."""
-    groups = [Group(group.members) for group in inventory.groups]
-    inventory = replace(inventory, groups=groups, notes=[*inventory.notes, *find_gaps(inventory)])
-    decided = choose_schemes(inventory, recipe, options) | _keep(inventory, list(options.keep_experts))
+def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurements | None) -> Plan:
+    selection, by_hand = choose_schemes(model, recipe, options), groups_of(model, options.keep_experts)
+    notes = [*model.notes, *find_gaps(model), *selection.notes]
+    assignment = Assignment.keeping(model).requesting({**selection.schemes, **dict.fromkeys(by_hand)})
     supers = super_experts(measured.expert_peaks) if measured else []
-    if options._allocates:
-        layout = layout_to_fit(inventory, options.layout, recipe)
-        decided |= _keep(inventory, supers if layout.needs_plugin else [])
-        fitted = fit(inventory, decided, layout, options, measured.sensitivity if measured else {})
-        check_widths(inventory)
-        choose_layout(inventory, layout.name)
-    else:
-        if not any(group.asked for group in groups):
-            cause = f" ({inventory.notes[-1]})" if inventory.notes else ""
-            raise QuantizeError(f"no matrix would be quantized{cause}; name some with --set, or pass --family")
-        check_widths(inventory)
-        layout, fitted = choose_layout(inventory, options.layout), Fit()
-        _keep(inventory, supers if layout.needs_plugin else [])
-    inventory.notes += [super_expert_note(inventory, supers, layout.needs_plugin)] if supers else []
-    inventory.notes += unmeasured_note(inventory, measured) if measured else []
-    splits = Splits(inventory)
+    fitted, name = Fit(), options.layout
+    if allocates(options):
+        layout = layout_to_fit(model, name, recipe.roles.values())
+        kept = dict.fromkeys(groups_of(model, supers) if layout.needs_plugin else ())
+        pinned, sensitivity = {*selection.pinned, *by_hand, *kept}, measured.sensitivity if measured else {}
+        assignment, fitted = fit(model, assignment.requesting(kept), pinned, layout, options, sensitivity)
+        name = layout.name
+    elif not any(assignment.requested.values()):
+        cause = f" ({notes[-1]})" if notes else ""
+        raise QuantizeError(f"no matrix would be quantized{cause}; name some with --set, or pass --family")
+    check_shapes(assignment)
+    layout, assignment, layout_notes = choose_layout(model, assignment, name)
+    if supers and layout.needs_plugin:
+        assignment = assignment.requesting(dict.fromkeys(groups_of(model, supers)))
+    splits = Splits(model, assignment.quantized())
     if tp := fitted.tp or options.tp:
         splits.require(tp, fitted.expert_parallel or options.expert_parallel)
-    conversion = convert(inventory, layout)
+    conversion = convert(model, assignment, layout)
+    notes += [*fitted.notes, *layout_notes]
+    notes += [super_expert_note(model, assignment, supers, layout.needs_plugin)] if supers else []
+    notes += [*_unmeasured_note(assignment, measured), *conversion_notes(model, conversion, layout)]
     shards = place(conversion.tasks, parse_size(options.shard_size))
-    config = with_quantization(inventory.checkpoint.config, layout.config(inventory))
-    return Plan(inventory, recipe, layout, conversion, shards, config, splits.summary(), fitted)
+    config = with_quantization(model.checkpoint.config, layout.config(model, assignment))
+    return Plan(
+        model, recipe, measured, layout, assignment, conversion, shards, config, splits.summary(), fitted, tuple(notes)
+    )
 
 
-def _keep(inventory: Inventory, experts: list[Expert]) -> set[Group]:
-    groups = groups_of(inventory, experts) if experts else []
-    for group in groups:
-        group.asked, group.held = None, group.source_scheme
-    return set(groups)
-
-
-def with_quantization(config: dict[str, Any], entry: dict[str, Any] | None) -> dict[str, Any]:
-    """The config with the source's quantization entries replaced, and nothing else changed."""
-    config = copy.deepcopy(config)
-    text_config = config.get("text_config")
-    for section in (config, text_config) if isinstance(text_config, dict) else (config,):
-        section.pop("quantization", None)  # MLX's
-        section.pop("compression_config", None)
-        if entry is None or section is not config:
-            section.pop("quantization_config", None)
-    if entry is not None:
-        config["quantization_config"] = entry
-    return config
+def _unmeasured_note(assignment: Assignment, measured: Measurements | None) -> list[str]:
+    absent = [g.name for g, s in assignment.requested.items() if s and measured and g.name not in measured.importance]
+    return [f"no importance was measured for {some(absent)}, so the default applies there"] if absent else []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from model_registry.rules import ATTENTION, FEED_FORWARD
 from quantizer.core.errors import QuantizeError
-from schemes import IQ4_NL, Float8, Scheme, SchemeError, Search, Table, get_scheme
+from schemes import IQ4_NL, Scheme, SchemeError, Search, Table, get_scheme
 from schemes.catalog import spelling_key
 
 # Evenly spread, because the built-in targets were placed for the built-in table.
@@ -42,7 +42,7 @@ def get_recipe(name: str) -> Recipe:
         if spelling_key(recipe.name) == spelling_key(name):
             return recipe
     scheme = get_scheme(name)
-    roles = FEED_FORWARD + ATTENTION if isinstance(scheme.values, Float8) else FEED_FORWARD
+    roles = FEED_FORWARD + ATTENTION if scheme.codec.near_lossless else FEED_FORWARD
     return Recipe(scheme.name, scheme.summary, dict.fromkeys(roles, scheme.name))
 
 

@@ -1,10 +1,11 @@
-"""Tasks say what becomes of each source tensor, and slots say where its bytes go."""
+"""Tasks say what becomes of each source tensor, and shards say where its bytes go."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from quantizer.checkpoint.header import DTYPES, Stored
 from quantizer.checkpoint.tensors import Matrix
@@ -15,23 +16,19 @@ from schemes import Scheme
 _MOST_TENSORS_IN_A_SHARD = 200_000
 
 
-@dataclass(slots=True, eq=False)
-class Slot:
+class Slot(NamedTuple):
     """An output tensor."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
-    file: str = ""
-    offset: int = 0
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
-@dataclass(slots=True, eq=False)
-class Copy:
+class Copy(NamedTuple):
     stored: Stored
     slot: Slot
 
@@ -40,8 +37,7 @@ class Copy:
         return {"weight": self.slot}
 
 
-@dataclass(slots=True, eq=False)
-class Convert:
+class Convert(NamedTuple):
     """`encode` searches, `move` carries codes over as they are, and `decode` writes plain floats."""
 
     action: Literal["encode", "move", "decode"]
@@ -62,11 +58,15 @@ Task = Copy | Convert
 class Shard:
     file: str
     header: bytes
-    slots: list[Slot]
+    slots: tuple[Slot, ...]  # in file order
 
     @property
     def size(self) -> int:
-        return self.slots[-1].offset + self.slots[-1].nbytes
+        return len(self.header) + sum(slot.nbytes for slot in self.slots)
+
+    def offsets(self) -> dict[str, int]:
+        starts = itertools.accumulate((slot.nbytes for slot in self.slots), initial=len(self.header))
+        return {slot.name: start for slot, start in zip(self.slots, starts, strict=False)}
 
 
 def copy_of(stored: Stored) -> Copy:
@@ -98,10 +98,8 @@ def _shard(file: str, slots: list[Slot]) -> Shard:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for slot in slots:
-        slot.file, slot.offset, end = file, end, end + slot.nbytes
-        entries[slot.name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (slot.offset, end)}
+        start, end = end, end + slot.nbytes
+        entries[slot.name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (start, end)}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    for slot in slots:
-        slot.offset += 8 + len(text)
-    return Shard(file, len(text).to_bytes(8, "little") + text, slots)
+    return Shard(file, len(text).to_bytes(8, "little") + text, tuple(slots))

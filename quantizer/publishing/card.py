@@ -1,14 +1,14 @@
 """The model card."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from model_registry.family import hub_id
-from quantizer.checkpoint.side_files import KERNELS, SOURCE_CARD
 from quantizer.core.messages import size
+from quantizer.formats.manifest import Run
+from quantizer.formats.names import KERNELS, SOURCE_CARD
 
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag")
 _BEGIN, _END = "<!-- perplexity -->", "<!-- end of perplexity -->"
@@ -37,39 +37,39 @@ def _source_metadata(card: bytes) -> dict[str, Any]:
     return kept
 
 
-def model_card(run: Mapping[str, Any], source_card: bytes | None) -> bytes:
-    source = run["source"]
-    base = source["repo"] or hub_id(source["name"]) or re.sub(r"[^A-Za-z0-9_.]+", "-", source["name"]).strip("-.")
+def model_card(run: Run, source_card: bytes | None) -> bytes:
+    source = run.source
+    base = source.repo or hub_id(source.name) or re.sub(r"[^A-Za-z0-9_.]+", "-", source.name).strip("-.")
     metadata = {
         "base_model": base or "unknown",
         "base_model_relation": "quantized",
         **_source_metadata(source_card or b""),
-        "tags": ["nibblewise", "vllm", run["scheme"]],
+        "tags": ["nibblewise", "vllm", run.scheme],
     }
     rows = [
-        f"| {role['role']} | {_text(role['scheme'])} | {size(role['output_bytes'])} "
-        f"| {role['output_bytes'] * 8 / max(role['weights'], 1):.2f} | {role['relative_mse'] or ''} |"
-        for role in run["roles"]
+        f"| {role.role} | {_text(role.scheme)} | {size(role.output_bytes)} "
+        f"| {role.bits_per_weight:.2f} | {role.relative_mse or ''} |"
+        for role in run.roles
     ]
-    install = [f"    pip install model/{KERNELS}/*.whl"] if run["layout"] == "plugin" else []
+    install = [f"    pip install model/{KERNELS}/*.whl"] if run.layout == "plugin" else []
     lines = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False, width=10**6)}---\n",
-        f"# {_text(source['name'])}, quantized to {_text(run['scheme'])}\n",
-        f"{size(run['output_bytes'])} at {run['bits_per_weight']:.2f} bits per weight, in the {run['layout']} layout.",
+        f"# {_text(source.name)}, quantized to {_text(run.scheme)}\n",
+        f"{size(run.output_bytes)} at {run.bits_per_weight:.2f} bits per weight, in the {run.layout} layout.",
         f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}).\n" if source_card is not None else "",
         "## Serve it\n",
         "With this repository downloaded to the folder `model`, and vLLM installed:\n",
         *install,
-        " ".join(["    vllm serve model", *run["serve_flags"]]) + "\n",
+        " ".join(["    vllm serve model", *run.serve_flags]) + "\n",
         "The wheel holds the vLLM plug-in and the kernels for this format.\n" if install else "",
-        f"{run['tensor_parallel']}.\n",
+        f"{run.tensor_parallel}.\n",
         "## What it holds\n",
         "| Role | Scheme | Size | Bits per weight | Relative MSE |\n|---|---|---|---|---|",
         *rows,
         "\nRelative MSE is the sum of squared errors over the sum of squared weights.\n",
         f"{_BEGIN}\n{_END}\n",
         "## How it was made\n",
-        "    " + " ".join(run["command"].splitlines()),
+        "    " + " ".join(run.command.splitlines()),
     ]
     return ("\n".join(lines) + "\n").encode()
 

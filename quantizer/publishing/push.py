@@ -1,20 +1,20 @@
 """Uploads a verified output. A repository without config.json is visibly unfinished, so that goes last."""
 
-import json
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from quantizer.checkpoint.checkpoint import CONFIG
+from quantizer.checkpoint.checkpoint import read_manifest
 from quantizer.checkpoint.hub import parse_reference
 from quantizer.checkpoint.hub_calls import hub_call
-from quantizer.checkpoint.side_files import CARD, MANIFEST, TUNING
 from quantizer.checkpoint.store import Folder
 from quantizer.core.errors import QuantizeError
 from quantizer.core.messages import log, some
-from quantizer.formats.manifest import read_manifest
+from quantizer.formats.documents import parse_json
+from quantizer.formats.manifest import Manifest, parse_manifest
+from quantizer.formats.names import CARD, CONFIG, MANIFEST, TUNING
 from quantizer.verification import verify_folder
 
 _ATTRIBUTES = ".gitattributes"
@@ -39,15 +39,15 @@ class _Repository:
             raise QuantizeError(f"{self.name} exists and is public; make it private on the Hub, or drop --private")
         self.files = {file.rfilename for file in info.siblings or ()} - {_ATTRIBUTES}
 
-    def manifest(self) -> dict[str, object]:
+    def manifest(self) -> Manifest | None:
         if MANIFEST not in self.files:
-            return {}
+            return None
         with TemporaryDirectory() as folder:
             path = hub_call(self.name, partial(self.api.hf_hub_download, self.name, MANIFEST, local_dir=folder))
             try:
-                return dict(json.loads(Path(str(path)).read_bytes()))
-            except (TypeError, ValueError):
-                return {}
+                return parse_manifest(parse_json(Path(str(path)).read_bytes(), MANIFEST))
+            except QuantizeError:
+                return None
 
     def refuse_unless_vacant(self) -> None:
         if others := self.files - {CARD, "LICENSE"}:
@@ -67,8 +67,8 @@ class _Repository:
 def check_destination(name: str, private: bool, overwrite: bool, command: str) -> None:
     """Before the work starts, so only the command can tell whether the repository holds this same model."""
     repository = _Repository(name, private)
-    run = repository.manifest().get("run")
-    if not overwrite and not (isinstance(run, dict) and run.get("command") == command):
+    manifest = repository.manifest()
+    if not overwrite and not (manifest and manifest.run.command == command):
         repository.refuse_unless_vacant()
 
 
@@ -81,7 +81,7 @@ def push_folder(folder: Path, name: str, private: bool, overwrite: bool) -> str:
     if (manifest := read_manifest(store)) is None:
         raise QuantizeError(f"{folder} has no {MANIFEST}, so it is no output of nibblewise; use `hf upload`")
     repository = _Repository(name, private)
-    same = repository.manifest().get("shards") == manifest.shards
+    same = (theirs := repository.manifest()) is not None and theirs.shards == manifest.shards
     if not same and not overwrite:
         repository.refuse_unless_vacant()
     ours = {MANIFEST, TUNING, *manifest.files, *manifest.shards} - {_ATTRIBUTES}

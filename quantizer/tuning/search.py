@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 
-from quantizer.execution.resources import cpu_count
+from quantizer.core.devices import cpu_count
+from schemes.backends import INTERPRETED
 from schemes.kernels import dispatch as launchers
 from schemes.kernels.configs import Config, Problem, candidates, neighbours
-from schemes.kernels.device import INTERPRETED, processors, vendor
+from schemes.kernels.device import processors, vendor
 from schemes.kernels.hopper import launchers as hopper
 from schemes.kernels.ops import new_arrivals
 from schemes.kernels.repack import Packed
@@ -80,7 +81,7 @@ def tune_shape(shape: Shape, device: torch.device, most_rows: int) -> Iterator[t
             tiles = [launchers.route(chosen, shape.experts, rows) for chosen in choices]
             yield problem, _climb(problem, partial(_expert_trial, x, bank, out, tiles, slots), len(tiles), device)
         return
-    copies = min(_MOST_COPIES, -(-CACHE_BYTES // shape.scheme._bytes(shape.outputs, shape.inputs)))
+    copies = min(_MOST_COPIES, -(-CACHE_BYTES // shape.scheme.nbytes(shape.outputs, shape.inputs)))
     matrices = matrices_in(random_packed(shape.scheme, copies, shape.outputs, shape.inputs, device))
     for rows in (count for count in LINEAR_ROWS if count <= max(most_rows, LINEAR_ROWS[0])):
         x, problem = (

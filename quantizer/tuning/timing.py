@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from schemes import Scheme
-from schemes.encoding import Guidance, encode
-from schemes.kernels.repack import Packed, by_rows, prepare
+from schemes.encoding import Statistics, encode
+from schemes.kernels.repack import Packed, prepare
+from schemes.nn import Bank, Rows
 
 CACHE_BYTES = 256 << 20  # Above any card's last-level cache.
 _SAMPLE_ROWS = 128
@@ -17,11 +18,12 @@ _SAMPLE_ROWS = 128
 def random_packed(scheme: Scheme, count: int, rows: int, columns: int, device: torch.device) -> Packed:
     """`count` matrices, tiled from a few really quantized rows."""
     sample = torch.randn(_SAMPLE_ROWS, columns, device=device) * 0.02
-    tensors = {}
-    for suffix, tensor in encode(scheme, sample, Guidance()).tensors.items():
-        tensor = by_rows(scheme, suffix, tensor, _SAMPLE_ROWS)
-        tensors[suffix] = (tensor if tensor.ndim == 1 else tensor.repeat(-(-rows // _SAMPLE_ROWS), 1)[:rows])[None]
-    one = prepare(scheme, tensors, columns)
+    with device:
+        bank = Bank(scheme, 1, (rows, columns), torch.float32)
+    runs = [Rows(0, first, min(_SAMPLE_ROWS, rows - first)) for first in range(0, rows, _SAMPLE_ROWS)]
+    for suffix, tensor in encode(scheme, sample, Statistics()).tensors.items():
+        bank.load(0, suffix, tensor, (_SAMPLE_ROWS, columns), runs)
+    one = prepare(scheme, bank.staged, columns)
     copies = [tensor.repeat(count, *[1] * (tensor.ndim - 1)) for tensor in one[:4]]
     return Packed._make([*copies, *one[4:]])
 

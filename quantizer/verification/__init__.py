@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from quantizer.checkpoint.side_files import MANIFEST
+from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint, read_manifest
+from quantizer.core.devices import parse_devices
 from quantizer.core.errors import QuantizeError
 from quantizer.core.results import Verification
-from quantizer.execution.resources import parse_devices
-from quantizer.formats.manifest import read_manifest
+from quantizer.formats.manifest import Source
+from quantizer.formats.names import MANIFEST
 
 from .checksums import check_files, check_shards
 from .comparison import compare
@@ -29,14 +29,14 @@ def verify_folder(folder: Path, source: str | Path | None, device: str | None) -
         problems += check_shards(checkpoint, manifest) + damaged
     if source is None or problems:
         return Verification(problems=tuple(problems), notes=tuple(notes), tensors=len(checkpoint.stored))
-    pinned = manifest.run.get("source", {}) if manifest else {}
-    revision = pinned.get("revision") if source == pinned.get("repo") and not Path(source).is_dir() else None
+    pinned = manifest.run.source if manifest else Source()
+    revision = pinned.revision if source == pinned.repo and not Path(source).is_dir() else None
     problems, errors = compare(checkpoint, open_checkpoint(source, revision), manifest, parse_devices(device)[0])
     return Verification(
         problems=tuple(problems),
         notes=tuple(notes),
         tensors=len(checkpoint.stored),
-        relative_mse=errors.relative(errors.errors),
+        relative_mse=errors.relative(),
         worst=errors.worst(),
     )
 

@@ -2,11 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from quantizer.checkpoint.checkpoint import CONFIG, INDEX, Checkpoint
-from quantizer.checkpoint.side_files import CARD
+from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.core.devices import cpu_count
 from quantizer.core.messages import some
-from quantizer.execution.resources import cpu_count
 from quantizer.formats.manifest import Manifest, unpack_checksums
+from quantizer.formats.names import CARD, CONFIG, INDEX
 from quantizer.writer.checksums import file_checksum
 
 # People adjust these on purpose; what in them bears on the weights is checked by its meaning.
@@ -24,10 +24,10 @@ def check_shards(checkpoint: Checkpoint, manifest: Manifest) -> list[str]:
         if not tensors or recorded is None:
             return f"{file} is not one of the shards that were written, or holds none of their tensors"
         path = checkpoint.store.path(file)
-        if file_checksum(path, 0, tensors[0][1]) != recorded["header"]:
+        if file_checksum(path, 0, tensors[0][1]) != recorded.header:
             return f"the header of {file} fails its checksum; download or copy the file again"
         # Empty tensors have no place in the file's order, and no bytes to check.
-        sums = unpack_checksums(recorded["tensors"])
+        sums = unpack_checksums(recorded.tensors)
         pairs = zip([tensor for tensor in tensors if tensor[2]], sums, strict=False)
         bad = [name for (name, offset, length), expected in pairs if file_checksum(path, offset, length) != expected]
         if bad or len(sums) != sum(tensor[2] > 0 for tensor in tensors):

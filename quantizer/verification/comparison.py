@@ -11,10 +11,11 @@ from quantizer.checkpoint.reader import Reader, row_runs
 from quantizer.checkpoint.stacks import Restored, split
 from quantizer.checkpoint.tensors import Logical, Matrix
 from quantizer.core.messages import some
-from quantizer.formats.manifest import Manifest
+from quantizer.formats.manifest import Manifest, Run
 from quantizer.model.plain import plain_tensors
-from quantizer.pipeline.report import Errors, error_limit
 from quantizer.writer.checksums import file_checksum
+
+from .errors import Errors, error_limit
 
 _RUN_WEIGHTS = 2 << 20
 _BF16_ROUNDING = 2.0**-16
@@ -25,7 +26,7 @@ def compare(
     output: Checkpoint, source: Checkpoint, manifest: Manifest | None, device: torch.device
 ) -> tuple[list[str], Errors]:
     ours, theirs = plain_tensors(output), plain_tensors(source)
-    problems, errors = [], Errors()
+    problems, sums = [], dict[str, tuple[float, float]]()
     if lost := theirs.keys() - ours.keys():
         problems.append(f"the source's {some(lost)} did not reach the output")
     if added := ours.keys() - theirs.keys():
@@ -33,9 +34,9 @@ def compare(
     if reshaped := [name for name in ours.keys() & theirs.keys() if ours[name].shape != theirs[name].shape]:
         problems.append(f"{some(reshaped)} has another shape in the source")
     if problems:
-        return problems, errors
+        return problems, Errors()
     readers = Reader(output.paths(), device), Reader(source.paths(), device)
-    explained = _moved_by_feedback(manifest)
+    explained = _moved_by_ldlq(manifest)
     changed: list[str] = []
     far: list[str] = []
     for name, restored in ours.items():
@@ -51,22 +52,23 @@ def compare(
             if not error <= limit * weights:
                 (changed if after.tensor.is_plain else far).append(after.name)
             if error and math.isfinite(error) and not after.tensor.is_plain:
-                errors.add(own, error, weights)
+                earlier = sums.get(own, (0.0, 0.0))  # A stack's experts may share a name.
+                sums[own] = earlier[0] + error, earlier[1] + weights
     if changed:
         problems.append(f"{some(changed)} should equal the source, and does not")
     if far:
         problems.append(f"{some(far)} is further from the source than its scheme explains")
-    measured, recorded = errors.relative(errors.errors), manifest and manifest.run.get("relative_mse")
+    errors = Errors(sums)
+    measured, recorded = errors.relative(), manifest.run.relative_mse if manifest else None
     if measured and recorded and measured > _SLACK * recorded and not problems:
         problems.append(f"the relative MSE is {measured}, but was {recorded} when written; is this the right source?")
     return problems, errors
 
 
-def _moved_by_feedback(manifest: Manifest | None) -> Callable[[str], float]:
+def _moved_by_ldlq(manifest: Manifest | None) -> Callable[[str], float]:
     """A bound on the error that a calibrated run recorded for a matrix: it names the worst, and the rest lie below."""
-    run = manifest.run if manifest else {}
-    calibrated = {"--calibrate", "--calibrate-text"} & set(str(run.get("command")).split())
-    worst: dict[str, float] = dict(run.get("worst", ())) if calibrated else {}
+    run = manifest.run if manifest else Run()
+    worst = dict(run.worst) if run.options.keys() & {"calibrate", "calibrate_text"} else {}
     return lambda name: worst.get(name, min(worst.values(), default=0.0))
 
 

@@ -6,29 +6,31 @@ from typing import Any
 
 from model_registry.classifier import module_name
 from model_registry.patterns import expand
-from quantizer.checkpoint.checkpoint import INDEX, Checkpoint
+from quantizer.checkpoint.checkpoint import Checkpoint
 from quantizer.checkpoint.detection import quantization_config
 from quantizer.core.messages import some
-from quantizer.formats.manifest import Manifest, digest
+from quantizer.formats.documents import digest
+from quantizer.formats.manifest import Manifest
+from quantizer.formats.names import INDEX
 from quantizer.formats.plugin_config import PLUGIN_METHOD, read_plugin_config
 from quantizer.model.gaps import find_gaps
-from quantizer.model.model import take_inventory
+from quantizer.model.model import read_model
 
 
 def check_structure(checkpoint: Checkpoint, manifest: Manifest | None) -> list[str]:
     problems = list(_index(checkpoint))
     entry = quantization_config(checkpoint.config)
     if manifest is None:
-        problems += find_gaps(take_inventory(checkpoint))
+        problems += find_gaps(read_model(checkpoint))
     else:
         written = set(expand(manifest.names))
         if missing := written - checkpoint.stored.keys():
             return [*problems, f"missing tensors: {some(missing)}"]
         if extra := checkpoint.stored.keys() - written:
             problems.append(f"tensors that were not written with this model: {some(extra)}")
-        layers = checkpoint.count("num_hidden_layers")
-        if layers != (written_with := manifest.run.get("layers", layers)):
-            problems.append(f"config.json announces {layers} layers, and was written with {written_with}")
+        layers = checkpoint.sizes.layers
+        if "layers" in manifest.run.model_fields_set and layers != manifest.run.layers:
+            problems.append(f"config.json announces {layers} layers, and was written with {manifest.run.layers}")
         if (digest(entry) if entry else None) != manifest.config_digest:
             problems.append("the quantization_config in config.json is not the one that was written with these tensors")
     return [*problems, *_config(checkpoint, entry)]

@@ -1,24 +1,40 @@
-"""Joins the CRC-32s of the pieces that workers wrote into one for each tensor."""
+"""Joins the CRC-32s of the spans that workers wrote into one for each tensor."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from quantizer.core.crc import crc32, join
+from quantizer.formats.manifest import ShardChecksums, pack_checksums
 from quantizer.planning.tasks import Shard
 
+from .journal import UnitResult
+from .shard_writer import Span
 
-def tensor_checksums(shard: Shard, spans: Iterable[tuple[int, int, int]]) -> list[int]:
+
+def shard_checksums(shards: Iterable[Shard], results: Iterable[UnitResult]) -> dict[str, ShardChecksums]:
+    spans: dict[str, list[Span]] = defaultdict(list)
+    for result in results:
+        spans[result.file] += result.spans
+    return {
+        shard.file: ShardChecksums(
+            header=crc32(shard.header), tensors=pack_checksums(_joined(shard, spans[shard.file]))
+        )
+        for shard in shards
+    }
+
+
+def _joined(shard: Shard, spans: Iterable[Span]) -> Iterator[int]:
     """Also proves that every byte of the shard was written, once."""
-    pending, checksums = sorted(spans, reverse=True), []
+    pending, position = sorted(spans, reverse=True), len(shard.header)
     for slot in (slot for slot in shard.slots if slot.nbytes):
-        position, end, checksum = slot.offset, slot.offset + slot.nbytes, 0
+        end, checksum = position + slot.nbytes, 0
         while position < end and pending and pending[-1][0] == position:
-            _, length, piece = pending.pop()
-            position, checksum = position + length, join(checksum, piece, length)
+            _, length, own = pending.pop()
+            position, checksum = position + length, join(checksum, own, length)
         if position != end:
             raise RuntimeError(f"the writes to {slot.name} do not cover it exactly")
-        checksums.append(checksum)
-    return checksums
+        yield checksum
 
 
 def file_checksum(path: Path, offset: int = 0, length: int | None = None) -> int:

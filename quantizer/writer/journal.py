@@ -4,13 +4,24 @@ import json
 import os
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from quantizer.execution.units import Outcome
+from quantizer.core.files import sync_file
+
+from .shard_writer import Span
 
 INTERVAL = 2.0
+
+
+class UnitResult(NamedTuple):
+    number: int
+    file: str
+    squared_error: float
+    squared_weights: float
+    non_finite: bool  # in bytes that were carried over as they are
+    spans: Sequence[Span]
 
 
 def _line(value: Any) -> bytes:
@@ -18,48 +29,49 @@ def _line(value: Any) -> bytes:
     return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
-def _read(path: Path) -> tuple[list[Outcome], int]:
-    """The outcomes before the first torn line, and where that starts."""
-    outcomes, length = [], 0
+def _read(path: Path) -> tuple[list[UnitResult], int]:
+    """The results before the first torn line, and where that starts."""
+    results, length = [], 0
     for line in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
         if not line.endswith(b"\n") or line[:8] != b"%08x" % zlib.crc32(line[9:-1]):
             break
-        outcomes += [Outcome._make([*fields, list(map(tuple, spans))]) for *fields, spans in json.loads(line[9:])]
+        results += [UnitResult._make([*fields, list(map(tuple, spans))]) for *fields, spans in json.loads(line[9:])]
         length += len(line)
-    return outcomes, length
+    return results, length
 
 
 class Journal:
-    """`sync` makes the given outcomes' bytes durable. It runs beside the workers, which never wait for it."""
+    """Syncs the shards in `folder` and appends to its file in a thread of its own, so that workers never wait."""
 
-    def __init__(self, path: Path, sync: Callable[[list[Outcome]], None]) -> None:
+    def __init__(self, path: Path, folder: Path) -> None:
         earlier, length = _read(path)
-        self.outcomes = {outcome.number: outcome for outcome in earlier}
-        self._stream, self._sync = path.open("ab", buffering=0), sync
+        self.results = {result.number: result for result in earlier}
+        self._stream, self._folder = path.open("ab", buffering=0), folder
         self._stream.truncate(length)
-        self._waiting: list[Outcome] = []
+        self._waiting: list[UnitResult] = []
         self._failure: OSError | None = None
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep, name="journal", daemon=True)
         self._thread.start()
 
-    def record(self, outcomes: list[Outcome]) -> None:
+    def record(self, results: list[UnitResult]) -> None:
         if self._failure:
             raise self._failure
-        self.outcomes |= {outcome.number: outcome for outcome in outcomes}
+        self.results |= {result.number: result for result in results}
         with self._lock:
-            self._waiting += outcomes
+            self._waiting += results
 
     def _keep(self) -> None:
         closing = False
         while not closing:
             closing = self._closing.wait(INTERVAL)
             with self._lock:
-                outcomes, self._waiting = self._waiting, []
+                results, self._waiting = self._waiting, []
             try:
-                if outcomes:
-                    self._sync(outcomes)
-                    self._stream.write(_line(outcomes))
+                if results:
+                    for file in {result.file for result in results}:
+                        sync_file(self._folder / file)
+                    self._stream.write(_line(results))
                     os.fsync(self._stream.fileno())
             except OSError as error:
                 self._failure = error

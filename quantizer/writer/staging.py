@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from quantizer.checkpoint.checkpoint import CONFIG
-from quantizer.checkpoint.side_files import MANIFEST, TUNING
+from quantizer.checkpoint.checkpoint import read_manifest
 from quantizer.checkpoint.store import Folder, Store
 from quantizer.core.errors import BadWeights, QuantizeError
 from quantizer.core.files import sync_file, write_durably
-from quantizer.formats.manifest import digest, json_bytes, read_manifest
+from quantizer.formats.documents import digest, json_bytes
+from quantizer.formats.names import CONFIG, MANIFEST, TUNING
 
 PARTIAL = ".partial"
 _RUN, _COMMIT = "run.json", "commit.json"

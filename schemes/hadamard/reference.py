@@ -8,7 +8,7 @@ ROTATION = 32
 
 def rotate(x: Tensor) -> Tensor:
     runs = x.unflatten(-1, (-1, ROTATION))
-    if x.is_cuda:  # Tall [n, 32] x [32, 32] products are reported to zero rows on gfx1201.
+    if x.is_cuda:  # Tall [n, 32] x [32, 32] GEMMs are reported to zero rows on gfx1201.
         return _butterflies(runs).flatten(-2)
     return (runs @ _butterflies(torch.eye(ROTATION, dtype=x.dtype, device=x.device))).flatten(-2)
 
@@ -18,3 +18,7 @@ def _butterflies(runs: Tensor) -> Tensor:
         even, odd = runs[..., 0::2], runs[..., 1::2]
         runs = torch.cat([even + odd, even - odd], -1)
     return runs * ROTATION**-0.5
+
+
+def rotate_(x: Tensor) -> None:
+    x.copy_(rotate(x))

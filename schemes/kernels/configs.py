@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from schemes.codecs.base import KernelFormat
+
 from .device import processors, vendor
-from .repack import Format
 
 MOST_SPLIT_TILES = 1024
 
@@ -24,8 +25,6 @@ class Config(NamedTuple):
 
     @property
     def is_valid(self) -> bool:
-        if any(type(field) is not int for field in self):
-            return False
         limits = zip(self[:5], (8, 16, 64, 1, 1), (128, 256, 512, 16, 8), strict=True)
         powers = all(low <= field <= high and field.bit_count() == 1 for field, low, high in limits)
         return self == DEQUANTIZE or (powers and 1 <= self.stages <= 8)
@@ -35,7 +34,7 @@ DEQUANTIZE = Config(0, 0, 0, 1, 0, 0)
 
 
 class Problem(NamedTuple):
-    format: Format
+    format: KernelFormat
     outputs: int
     inputs: int
     rows: int  # the upper end of its class; of tokens, if there are experts

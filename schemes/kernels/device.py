@@ -1,11 +1,10 @@
 """Where the kernels run."""
 
-import os
 from functools import cache
 
 import torch
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+from schemes.backends import INTERPRETED
 
 
 def uses_triton(device: torch.device) -> bool:

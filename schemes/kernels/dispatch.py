@@ -8,9 +8,11 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from schemes.backends import INTERPRETED
+
 from .activation import Activation
 from .configs import MOST_SPLIT_TILES, Config, Problem, config_for, row_class
-from .device import INTERPRETED, has_warp_groups, overlaps, vendor
+from .device import has_warp_groups, overlaps, vendor
 from .hopper import launchers as hopper
 from .hopper.blocks import MOST_TRANSFORMED_ROWS
 from .repack import PANEL_COLUMNS, Packed, format_of, in_panels

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from schemes.hadamard.reference import rotate
-
-from . import reference as fallback
+from . import reference
 from .activation import Activation
 from .configs import MOST_SPLIT_TILES
 from .device import uses_triton
-from .repack import Packed
+from .repack import PLAIN, Packed, scheme_of
 
 Bank = tuple[Packed, Tensor]  # with each expert's slot in it, or -1
 
@@ -24,38 +23,27 @@ def new_arrivals(device: torch.device) -> Tensor:
     return torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
-@torch.library.custom_op("nibblewise::dequantize", mutates_args=())
-def _dequantize(tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) -> Tensor:
-    packed = Packed._make([*tensors, scheme, columns])
-    working = torch.float32 if packed.rotated else dtype
-    if uses_triton(packed.codes.device):
-        from .dispatch import stored_weights
-
-        weights = stored_weights(packed, working)
-    else:
-        weights = torch.stack([fallback.stored_weight(packed, slot) for slot in range(len(packed.codes))])
-    return (rotate(weights) / packed.balance[:, None] if packed.rotated else weights).to(dtype)
+@torch.library.custom_op("nibblewise::decode", mutates_args=())
+def decode(tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) -> Tensor:
+    """[B, N, K], through the scheme's own `decode`."""
+    own = scheme_of(scheme)
+    named = dict(zip(own.tensors(own.row_alignment, columns), tensors, strict=True))
+    slots = range(len(tensors[0]))
+    return torch.stack([own.decode({s: t[slot % len(t)] for s, t in named.items()}).to(dtype) for slot in slots])
 
 
-@_dequantize.register_fake
+@decode.register_fake
 def _(tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) -> Tensor:
-    return tensors[0].new_empty(*tensors[0].shape[:2], columns, dtype=dtype)
-
-
-def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
-    """[B, N, K], as the scheme's `decode` gives it."""
-    return _dequantize(packed[:4], packed.scheme, packed.columns, dtype)
+    rows, _ = scheme_of(scheme).matrix_shape(tensors[0].shape[1:])
+    return tensors[0].new_empty(len(tensors[0]), rows, columns, dtype=dtype)
 
 
 @torch.library.custom_op("nibblewise::linear", mutates_args=())
 def _linear(x: Tensor, tensors: Sequence[Tensor], scheme: str, bias: Tensor | None, arrivals: Tensor) -> Tensor:
     packed, rows = Packed._make([*tensors, scheme, x.shape[-1]]), x.reshape(-1, x.shape[-1]).contiguous()
-    if uses_triton(x.device) and len(rows):
-        from . import dispatch as launchers
+    from . import dispatch  # It needs Triton, which only a GPU build of torch brings.
 
-        out = launchers.linear(rows, packed, bias, arrivals)
-    else:
-        out = (fallback.linear(rows, packed) + (0 if bias is None else bias)).to(x.dtype) if len(rows) else rows.clone()
+    out = dispatch.linear(rows, packed, bias, arrivals) if len(rows) else rows.clone()
     return out.view(*x.shape[:-1], packed.factors.shape[1])
 
 
@@ -67,6 +55,9 @@ def _(x: Tensor, tensors: Sequence[Tensor], scheme: str, bias: Tensor | None, ar
 def linear(x: Tensor, packed: Packed, bias: Tensor | None, arrivals: Tensor) -> Tensor:
     if x.shape[-1] != packed.columns:
         raise ValueError(f"the input is {x.shape[-1]} wide, and the matrix {packed.columns}")
+    if packed.scheme == PLAIN:
+        weight = packed.codes[0]
+        return F.linear(x.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype)).to(x.dtype)
     return _linear(x, list(packed[:4]), packed.scheme, bias, arrivals)
 
 
@@ -87,7 +78,7 @@ def _routed_experts(
         *own, slots = tensors[number * _PER_BANK : (number + 1) * _PER_BANK]
         columns = x.shape[1] if number < gate_up_banks else tensors[0].shape[1] // 2
         banks.append((Packed._make([*own, scheme, columns]), slots))
-    run = fallback.routed_experts
+    run = reference.routed_experts
     if uses_triton(x.device) and len(x):
         from .dispatch import routed_experts as run
     inputs = x.contiguous(), weights.contiguous(), chosen.contiguous()

@@ -10,26 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from schemes.codecs.scalar.scales import BlockScales, power_of_two
-from schemes.codecs.scalar.values import Table
+from schemes.codecs.base import KernelFormat
+from schemes.description import describe, from_description
 from schemes.packing import pack, unpack
-from schemes.scheme import Scheme, describe, from_description
-
-from .device import uses_triton
+from schemes.scheme import INPUT_VECTOR, Scheme
 
 PLAIN = "plain"
 # Rows and columns of a panel, whose codes, and whose scales, lie together in memory.
 PANEL_ROWS, PANEL_COLUMNS = 32, 256
-
-
-class Format(NamedTuple):
-    """A scheme as compile-time constants."""
-
-    values: str
-    bits: int
-    scales: str  # "none" where a factor for each row is all there is
-    group: int
-    table: tuple[int, ...]  # the entries plus 128, four to a word; then `_halves`
 
 
 class Packed(NamedTuple):
@@ -57,13 +45,13 @@ def scheme_of(key: str) -> Scheme:
 
 
 @cache
-def format_of(key: str) -> Format:
+def format_of(key: str) -> KernelFormat:
     if key == PLAIN:
-        return Format(PLAIN, 16, "none", 0, (0,))
-    values, scales = scheme_of(key).values, scheme_of(key).scales
-    entries = values.entries if isinstance(values, Table) else ()
-    table = _in_words([entry + 128 for entry in entries]) + _halves(entries)
-    return Format(values.kind, values.bits, scales.kind if scales.group else "none", scales.group, table)
+        return KernelFormat(PLAIN, 16, "none", 0, (0,))
+    own = scheme_of(key).codec.kernel_format
+    assert own is not None
+    # The entries plus 128, four to a word; then `_halves`.
+    return own._replace(table=_in_words([entry + 128 for entry in own.table]) + _halves(own.table))
 
 
 def _in_words(entries: Sequence[int]) -> tuple[int, ...]:
@@ -82,15 +70,6 @@ def _halves(entries: Sequence[int]) -> tuple[int, ...]:
     return ()
 
 
-def by_rows(scheme: Scheme, suffix: str, tensor: Tensor, rows: int) -> Tensor:
-    """A scale with an entry for every row, so that matrices can be cut and joined anywhere."""
-    if suffix == "weight_global_scale":
-        return tensor.expand(rows, 1)
-    if suffix == "weight_scale" and isinstance(scheme.scales, BlockScales):
-        return tensor.float().repeat_interleave(scheme.scales.rows, 0)[:rows]
-    return tensor
-
-
 def _words(data: Tensor) -> Tensor:
     data = data.view(torch.uint8)
     return (F.pad(data, (0, -data.shape[-1] % 8)) if data.shape[-1] % 8 else data.contiguous()).view(torch.int32)
@@ -99,7 +78,7 @@ def _words(data: Tensor) -> Tensor:
 def _planes(packed: Tensor, bits: int) -> Tensor:
     """Codes of 3, 5 or 6 bits become two planes, each of a width that divides a word."""
     low = 1 << bits.bit_length() - 1
-    if low == bits or not uses_triton(packed.device):
+    if low == bits:
         return _words(packed)
     matrices = (unpack(matrix, bits) for matrix in packed)
     return torch.stack(
@@ -118,23 +97,15 @@ def _panels(tensor: Tensor, columns: int) -> Tensor:
 
 
 def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int) -> Packed:
-    """From a scheme's tensors `by_rows`, each with a leading axis of matrices. No scheme means plain floats."""
-    codes = tensors[scheme._codes_name if scheme else "weight"]
-    factors = torch.ones(codes.shape[:2], dtype=torch.float32, device=codes.device)
-    balance = tensors.get("weight_balance", factors.new_empty(0, dtype=torch.float16))
+    """From a scheme's tensors by row, each with a leading axis of matrices. No scheme means plain floats."""
+    codes = tensors[scheme.codes_suffix if scheme else "weight"]
+    balance = tensors.get(INPUT_VECTOR, codes.new_empty(0, dtype=torch.float16))
     if scheme is None:
+        factors = codes.new_ones(codes.shape[:2], dtype=torch.float32)
         return Packed(codes, factors[..., None], factors, balance, PLAIN, columns)
-    scales = tensors["weight_scale"]
-    if "weight_exponent" in tensors:
-        factors *= power_of_two(tensors["weight_exponent"][..., 0])
-    if "weight_global_scale" in tensors:
-        factors /= tensors["weight_global_scale"][..., 0]
-    if not scheme.scales.group:
-        factors *= scales[..., 0]
-    if isinstance(scheme.values, Table):
-        factors *= scheme.values.unit
+    scales, factors = scheme.codec.kernel_scales(tensors)
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
-    codes = _planes(codes, scheme.values.bits)
-    if uses_triton(codes.device) and in_panels(scheme.values.bits, codes.shape[1], columns):
+    codes = _planes(codes, scheme.codec.bits)
+    if in_panels(scheme.codec.bits, codes.shape[1], columns):
         codes, scales = _panels(codes, columns), _panels(scales, columns)
     return Packed(codes.contiguous(), scales.contiguous(), factors, balance, scheme_key(scheme), columns)

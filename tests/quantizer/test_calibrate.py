@@ -10,17 +10,16 @@ from safetensors.torch import load_file
 
 import quantizer
 from quantizer import Options, dequantize, perplexity, quantize, verify
-from quantizer.calibration.hessians import _of_down
+from quantizer.calibration.hessians import Hessians, _of_down
 from quantizer.calibration.imatrix import read_imatrix
-from quantizer.calibration.second_pass import FeedbackPass
 from quantizer.calibration.tokens import calibration_sample
 from quantizer.checkpoint.checkpoint import open_checkpoint
-from quantizer.model.model import take_inventory
+from quantizer.execution.resources import Budget
+from quantizer.model.model import read_model
 from schemes import get_scheme
-from schemes.encoding import Guidance, encode
-from schemes.ldlq import plan_feedback
-from tests.support.checkpoints import cli, config_of, contents, edit_json, load, refused, succeeds, write
-from tests.support.models import in_transformers, saved, with_tokenizer
+from schemes.encoding import Statistics, encode, factorize
+from tests.support.checkpoints import cli, config_of, contents, edit_json, load, refused, same_bytes, succeeds, write
+from tests.support.models import in_transformers, saved, tiny, with_tokenizer
 
 SAMPLE = Path(quantizer.__path__[0]) / "calibration" / "sample"
 SMALL = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "num_local_experts": 8}
@@ -77,7 +76,7 @@ def test_each_step_lowers_the_kl_divergence(tmp_path, text, scheme):
     assert reports[0].layout == ("compressed-tensors" if scheme == "mxfp4" else "plugin")
 
 
-def test_weights_that_feedback_moves_far_are_not_taken_for_damage(tmp_path, text, out, monkeypatch):
+def test_weights_that_ldlq_moves_far_are_not_taken_for_damage(tmp_path, text, out, monkeypatch):
     monkeypatch.setattr("quantizer.calibration.hessians._DAMPING", 0)  # As in checkpoints from version 0.1.
     tensors, config = saved(tmp_path / "source", "LlamaForCausalLM", hidden_size=128, head_dim=32)
     table = tensors["model.embed_tokens.weight"]
@@ -105,8 +104,8 @@ def test_an_experts_huge_tokens_are_protected_at_little_cost_to_the_rest():
     inner, weights, scheme = torch.randn(300, 128), torch.randn(64, 128), get_scheme("mxfp4")
     inner[:4] = 1e4 * torch.randn(128)
     plain, fed = (
-        inner @ (scheme.decode(encode(scheme, weights.clone(), Guidance(), feedback=feedback).tensors) - weights).T
-        for feedback in (None, plan_feedback(scheme, _of_down(inner, torch.ones(300, 1))))
+        inner @ (scheme.decode(encode(scheme, weights.clone(), Statistics(), ldl).tensors) - weights).T
+        for ldl in (None, factorize(scheme, _of_down(inner, torch.ones(300, 1)), Statistics()))
     )
     assert fed[:4].norm() < 0.3 * plain[:4].norm() and fed[4:].norm() < 1.15 * plain[4:].norm()
 
@@ -123,7 +122,7 @@ def test_experts_that_see_no_token_fall_back(tmp_path, text, out):
 def test_an_interrupted_calibrated_run_resumes(mixtral, text, tmp_path, out, monkeypatch):
     flags = "--model", mixtral, "--scheme", "rfa_s", "--calibrate-text", text, "--output"
     succeeds(*flags, tmp_path / "expected")
-    encode, done = FeedbackPass._encode, []
+    encode, done = Hessians.of, []
 
     def interrupted(*arguments):
         done.append(arguments)
@@ -131,11 +130,47 @@ def test_an_interrupted_calibrated_run_resumes(mixtral, text, tmp_path, out, mon
             raise KeyboardInterrupt
         return encode(*arguments)
 
-    monkeypatch.setattr(FeedbackPass, "_encode", interrupted)
+    monkeypatch.setattr(Hessians, "of", interrupted)
     assert cli(*flags, out).exit_code == 130
-    monkeypatch.setattr("quantizer.pipeline.calibration.measure_importance", None)
+    monkeypatch.setattr("quantizer.calibration.calibrator.measure_importance", None)
     succeeds(*flags, out)
-    assert contents(out) == contents(tmp_path / "expected") and len(done) == 2 * 18 - 2 + 1
+    assert (
+        contents(out) == contents(tmp_path / "expected") and 2 * 18 - 2 < len(done) < 2 * 18 - 2 + 8
+    )  # Those in flight are redone.
+
+
+def test_a_group_of_many_units_is_encoded_as_one(text, tmp_path, out, monkeypatch):
+    source = with_tokenizer(tiny(tmp_path / "tall", "LlamaForCausalLM", num_hidden_layers=1))
+    expected = load(quantize(source, "rfa_s", tmp_path / "whole", options=Options(calibrate_text=text)).output)
+    monkeypatch.setattr("quantizer.execution.units.UNIT_WEIGHTS", 1)
+    found = load(quantize(source, "rfa_s", out, options=Options(calibrate_text=text)).output)
+    assert all(same_bytes(found[name], expected[name]) for name in expected) and verify(out, source).ok
+
+
+def test_ldlq_short_of_memory_takes_fewer_rows(mixtral, text, tmp_path, out, monkeypatch):
+    options = Options(calibrate_text=text, device="cpu")
+    expected, sizes = quantize(mixtral, "rfa_s", tmp_path / "expected", options=options), []
+
+    def cramped(scheme, x, statistics, ldl):
+        sizes.append(x.numel() if ldl else 0)
+        if sizes[-1] > 10_000:
+            raise MemoryError
+        return encode(scheme, x, statistics, ldl)
+
+    monkeypatch.setattr("quantizer.execution.encoding.encode", cramped)
+    report = quantize(mixtral, "rfa_s", out, options=options)
+    assert report.relative_mse == pytest.approx(expected.relative_mse, rel=0.01) and verify(out, mixtral).ok
+    assert 0 < min(sizes) < 10_000 < max(sizes)
+
+
+@pytest.mark.slow
+def test_worker_processes_give_a_calibrated_runs_bytes(mixtral, text, tmp_path, out, monkeypatch):
+    """The shards are so small that they split fused groups."""
+    options = Options(calibrate_text=text, device="cpu", shard_size="30kB")
+    expected = contents(quantize(mixtral, "rfa_s", tmp_path / "expected", options=options).output)
+    monkeypatch.setattr("quantizer.execution.launcher.budgets", lambda _: [Budget("cpu", 1, 1 << 20)] * 2)
+    monkeypatch.setattr("quantizer.execution.encoding.encode", None)  # So nothing is encoded in this process.
+    assert contents(quantize(mixtral, "rfa_s", out, options=options).output) == expected
 
 
 @pytest.mark.parametrize(
@@ -190,7 +225,7 @@ def as_gguf(folder, path):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-imatrix"), reason="needs llama.cpp on the PATH")
 def test_both_kinds_of_file_from_the_real_llama_imatrix(mixtral, text, tmp_path, out):
-    model, inventory, found = as_gguf(mixtral, tmp_path / "model.gguf"), take_inventory(open_checkpoint(mixtral)), []
+    model, inventory, found = as_gguf(mixtral, tmp_path / "model.gguf"), read_model(open_checkpoint(mixtral)), []
     for kind in ("gguf", "dat"):
         path = tmp_path / f"imatrix.{kind}"
         subprocess.run(

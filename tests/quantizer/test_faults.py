@@ -138,10 +138,10 @@ def test_inspect_drafts_a_family_that_works(unfamiliar, tmp_path):
     ("text", "words"),
     [
         ("[layer", "family.toml"),
-        ("colour = 1", "'colour' is not one of"),
+        ("colour = 1", "'colour' is not a known key"),
         ('extends = "nothing"', "no family 'nothing'"),
         ("format_version = 7", "format_version 7"),
-        ('[layer]\n"a" = "expert"', "role 'expert' is not one of"),
+        ('[layer]\n"a" = "expert"', "not 'expert'"),
         ('[layer]\nmlp.up = "norm"', "names with dots need quotes"),
     ],
 )

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from model_registry.kv_cache import Workload
 from quantizer import Options, plan, quantize, verify
 from quantizer.checkpoint.checkpoint import open_checkpoint
 from quantizer.formats.statistics import Measurements
-from quantizer.model.model import take_inventory
+from quantizer.model.cache import cache_bytes
+from quantizer.model.model import read_model
 from quantizer.planning.fit.allocate import Offer, allocate, least_size
-from quantizer.planning.fit.cache import Workload, cache_bytes
 from tests.support.checkpoints import decoder, refused, succeeds, write
 from tests.support.families import tiny_release
 from tests.support.tables import full_size
@@ -55,7 +56,7 @@ def test_full_size_models_fit_their_cards(tmp_path, name, settings, cards):
     ],
 )
 def test_the_cache_of_each_kind_of_attention(tmp_path, family, tp, expected):
-    inventory = take_inventory(open_checkpoint(tiny_release(tmp_path, family)))
+    inventory = read_model(open_checkpoint(tiny_release(tmp_path, family)))
     assert cache_bytes(inventory, tp, Workload(100_000, 1, 2, 4096)) == expected
 
 
@@ -93,7 +94,7 @@ def test_a_target_size_is_met_on_disk(moe, out):
 
 
 def test_bits_go_where_the_sensitivity_is_and_flags_hold(dense, tmp_path):
-    names = [group.name for group in take_inventory(open_checkpoint(dense)).groups]
+    names = [group.name for group in read_model(open_checkpoint(dense)).groups]
     (tmp_path / "saved").write_bytes(
         Measurements(sensitivity={name: 100.0 if ".1." in name else 1.0 for name in names}).to_bytes()
     )
@@ -106,7 +107,7 @@ def test_bits_go_where_the_sensitivity_is_and_flags_hold(dense, tmp_path):
 
 def test_an_expert_that_matters_far_more_gets_its_own_scheme(tmp_path):
     source = write(tmp_path / "source", *decoder(experts=8))
-    names = [group.name for group in take_inventory(open_checkpoint(source)).groups]
+    names = [group.name for group in read_model(open_checkpoint(source)).groups]
     measured = {name: 300.0 if re.search(r"layers\.1\..*experts\.5\.", name) else 1.0 for name in names}
     (tmp_path / "saved").write_bytes(Measurements(sensitivity=measured).to_bytes())
     report = plan(source, options=Options(target_bits=5, statistics=tmp_path / "saved", set={"attention": "keep"}))
@@ -118,7 +119,7 @@ def test_an_expert_that_matters_far_more_gets_its_own_scheme(tmp_path):
 @pytest.mark.parametrize(("layout", "apart"), [("plugin", True), ("compressed-tensors", False)])
 def test_experts_down_projections_are_chosen_for_apart_where_that_can_be_served(tmp_path, layout, apart):
     source = write(tmp_path / "source", *decoder(experts=8))
-    names = [group.name for group in take_inventory(open_checkpoint(source)).groups]
+    names = [group.name for group in read_model(open_checkpoint(source)).groups]
     measured = {name: 30.0 if name.endswith("w2") else 1.0 for name in names}
     (tmp_path / "saved").write_bytes(Measurements(sensitivity=measured).to_bytes())
     options = Options(target_bits=6, statistics=tmp_path / "saved", set={"attention": "keep"}, layout=layout)

@@ -38,7 +38,7 @@ def test_threads_memory_and_worker_processes_leave_the_bytes_alone(tmp_path):
     assert all(output == outputs[0] for output in outputs)
 
 
-def test_running_out_of_memory_is_met_with_smaller_pieces(tmp_path):
+def test_running_out_of_memory_is_met_with_fewer_rows(tmp_path):
     source = write(tmp_path / "source", *decoder(layers=1, hidden=2048, inner=4096))
     expected = contents(quantize(source, "nvfp4", tmp_path / "roomy").output)
     torch.cuda.empty_cache()
@@ -72,7 +72,7 @@ def test_calibration_and_perplexity(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
-def test_feedback_on_experts_agrees_with_the_cpus(tmp_path, scheme):
+def test_ldlq_on_experts_agrees_with_the_cpus(tmp_path, scheme):
     source = with_tokenizer(tiny(tmp_path / "source", "Qwen3MoeForCausalLM"))
     there, here = (
         quantize(source, scheme, tmp_path / device, options=Options(calibrate=True, device=device))

@@ -1,4 +1,4 @@
-"""Peak memory of whole commands, each in a process of its own. `pytest -s` shows the figures."""
+"""Amax memory of whole commands, each in a process of its own. `pytest -s` shows the figures."""
 
 import re
 import subprocess

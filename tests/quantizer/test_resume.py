@@ -12,12 +12,12 @@ from functools import partial
 import pytest
 
 from quantizer import Options, QuantizeError, quantize, verify
-from quantizer.execution import pieces, worker
-from quantizer.execution.process_executor import ProcessCrew
-from quantizer.execution.resources import Share
+from quantizer.execution import encoding
+from quantizer.execution.process_executor import ProcessExecutor
+from quantizer.execution.resources import Budget
 from quantizer.writer.staging import Staging
 from tests.support.checkpoints import cli, contents, decoder, in_fp8, refused, succeeds, write
-from tests.support.forking import finish, start
+from tests.support.forking import finish, start, stop_after
 
 ON_CPU = Options(device="cpu")
 
@@ -31,20 +31,6 @@ def job(tmp_path, out):
 def wait_for(path, child):
     while child.is_alive() and not list(path.parent.glob(path.name)):
         time.sleep(0.001)
-
-
-def stop_after(monkeypatch, count, error):
-    """Returns the numbers of the units that get done."""
-    done, run = [], worker.Worker._run
-
-    def counted(self, bundle):
-        if len(done) >= count:
-            raise error
-        done.extend(unit.number for unit in bundle)
-        return run(self, bundle)
-
-    monkeypatch.setattr(worker.Worker, "_run", counted)
-    return done
 
 
 @pytest.mark.slow
@@ -147,35 +133,35 @@ def test_two_runs_cannot_share_a_folder(job, monkeypatch):
     assert answers and verify(job[-1]).ok
 
 
-def test_a_worker_short_of_memory_takes_smaller_pieces(dense, tmp_path, out, monkeypatch):
+def test_a_worker_short_of_memory_takes_fewer_rows(dense, tmp_path, out, monkeypatch):
     expected, encode, sizes = (
         contents(quantize(dense, "rfa", tmp_path / "expected", options=ON_CPU).output),
-        pieces.encode_with_norms,
+        encoding.encode,
         [],
     )
 
-    def cramped(scheme, rows, guidance):
+    def cramped(scheme, rows, *rest):
         sizes.append(rows.numel())
         if rows.numel() > 20_000:
             raise MemoryError
-        return encode(scheme, rows, guidance)
+        return encode(scheme, rows, *rest)
 
-    monkeypatch.setattr(pieces, "encode_with_norms", cramped)
+    monkeypatch.setattr(encoding, "encode", cramped)
     assert contents(quantize(dense, "rfa", out, options=ON_CPU).output) == expected and min(sizes) < 20_000 < max(sizes)
 
 
 @pytest.mark.slow
 def test_worker_processes_give_the_same_bytes_when_one_dies(job, tmp_path, out, monkeypatch):
     succeeds(*job[:-1], tmp_path / "expected")
-    monkeypatch.setattr("quantizer.execution.executors.shares", lambda _: [Share("cpu", 1, 1 << 20)] * 2)
-    calls, run = itertools.count(), ProcessCrew.run
+    monkeypatch.setattr("quantizer.execution.launcher.budgets", lambda _: [Budget("cpu", 1, 1 << 20)] * 2)
+    calls, run = itertools.count(), ProcessExecutor.run
 
-    def fatal(crew, batch):
+    def fatal(executor, batch):
         if next(calls) == 4:
-            for process in crew._process._processes.values():
+            for process in executor._process._processes.values():
                 process.kill()
-        return run(crew, batch)
+        return run(executor, batch)
 
-    monkeypatch.setattr(ProcessCrew, "run", fatal)
+    monkeypatch.setattr(ProcessExecutor, "run", fatal)
     assert "died; its work is being redone" in succeeds(*job).stderr
     assert contents(out) == contents(tmp_path / "expected")

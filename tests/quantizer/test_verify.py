@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantizer import Options, dequantize, plan, quantize, verify
-from quantizer.checkpoint.header import parse_json
 from quantizer.core.crc import join
+from quantizer.formats.documents import parse_json
 from quantizer.formats.tuning import parse_tuning
 from tests.support.checkpoints import INDEX, decoder, edit_json, in_fp8, load, refused, rewrite, write
 

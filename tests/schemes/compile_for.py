@@ -11,15 +11,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from quantizer.execution.gpu_crc import checksum
 from schemes import all_schemes, get_scheme
 from schemes.codecs.scalar import gpu
-from schemes.codecs.scalar.codec import GroupSearch
-from schemes.kernels import configs
-from schemes.kernels import dispatch as launchers
-from schemes.kernels import repack as packed
+from schemes.encoding import Statistics, encode
+from schemes.hadamard.gpu import rotate_
+from schemes.kernels import configs, dispatch, repack
 from schemes.kernels.activation import Activation
 from schemes.kernels.ops import new_arrivals
+from schemes.nn import Bank
 
 TARGETS = {
     "gfx1201": (GPUTarget("hip", "gfx1201", 32), 64 << 10),
@@ -42,33 +41,32 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     binary = triton.compile(ASTSource(kernel, signature, constants, aligned), target=TARGET, options=options)
     assert binary.metadata.shared <= SHARED_MEMORY, (kernel.__name__, constants, binary.metadata.shared)
     compiled[kernel.__name__] += 1
+    if "Choice" in values:  # It is used as an index afterwards.
+        values["Choice"].zero_()
     if kernel.__name__ == "product_kernel" and values["X"].dtype != torch.float32:
         assert re.search("v_wmma|v_mfma|mma", binary.asm.get("amdgcn") or binary.asm["ptx"]), constants
 
 
 def prepared(scheme, count, rows, columns):
-    specs = scheme._tensors(rows, columns) if scheme else {"weight": (torch.bfloat16, (rows, columns))}
-    ones = {suffix: torch.ones(spec[1], dtype=spec[0]) for suffix, spec in specs.items()}
-    tensors = {s: torch.stack([packed.by_rows(scheme, s, t, rows) if scheme else t] * count) for s, t in ones.items()}
-    return packed.prepare(scheme, tensors, columns)
+    return repack.prepare(scheme, Bank(scheme, count, (rows, columns), torch.bfloat16).staged, columns)
 
 
 def linear(scheme, rows, dtype):
     x = torch.zeros(rows, 1024, dtype=dtype)
-    launchers.linear(x, prepared(scheme, 1, 224, 1024), x[0, :224], new_arrivals(x.device))
+    dispatch.linear(x, prepared(scheme, 1, 224, 1024), x[0, :224], new_arrivals(x.device))
 
 
 def experts(scheme, tokens, activation):
     slots, chosen = torch.arange(4).int(), torch.zeros(tokens, 2).int()
     banks = ([(prepared(scheme, 4, *shape), slots)] for shape in ((512, 256), (256, 256)))
-    launchers.routed_experts(torch.zeros(tokens, 256).bfloat16(), chosen.float(), chosen, *banks, slots, activation)
+    dispatch.routed_experts(torch.zeros(tokens, 256).bfloat16(), chosen.float(), chosen, *banks, slots, activation)
 
 
 JITFunction.run = compile_instead
-launchers.vendor = configs.vendor = lambda device: {"hip": "amd", "cuda": "nvidia"}[TARGET.backend]
-launchers.overlaps = lambda device: TARGET.backend == "cuda"
-launchers.has_warp_groups = packed.uses_triton = lambda device: True
-for scheme in {packed.format_of(packed.scheme_key(s)): s for s in all_schemes()}.values():
+dispatch.vendor = configs.vendor = lambda device: {"hip": "amd", "cuda": "nvidia"}[TARGET.backend]
+dispatch.overlaps = lambda device: TARGET.backend == "cuda"
+dispatch.has_warp_groups = lambda device: True
+for scheme in {repack.format_of(repack.scheme_key(s)): s for s in all_schemes()}.values():
     linear(scheme, 1, torch.bfloat16)
     linear(scheme, 2048, torch.bfloat16)
 # The rest does not depend on the format's decoder, or on its search's constants.
@@ -79,11 +77,8 @@ for scheme, tokens in ((None, 1), (rotated, 1024)):
     experts(scheme, tokens, Activation())
 for kind in ("silu", "capped_silu", "gelu", "gelu_tanh", "situ"):
     experts(rotated, 1, Activation(kind, 7.0, 1.702, 1.0))
-gpu.pick_with_feedback(torch.zeros(16, 16), torch.eye(16), torch.ones(16), rotated.values, torch.ones(2, 16))
-gpu.rotate(torch.zeros(4, 64))
-checksum(torch.zeros(2048))
+gpu.pick_with_ldlq(torch.zeros(16, 16), torch.eye(16), torch.ones(16), rotated.values, torch.ones(2, 16))
+rotate_(torch.zeros(4, 64))
 for scheme in (rotated, get_scheme("rfi6"), get_scheme("mxfp4")):
-    search, x = GroupSearch(scheme, gpu, torch.device("cpu")), torch.zeros(4, 64)
-    ideal = search.fit(x, x[0])
-    gpu.pick(x, x[0], scheme.values, ideal.expand(len(search.steps), -1, -1))
+    encode(scheme, torch.zeros(4, 64), Statistics(), backend="gpu")
 print(json.dumps(compiled))

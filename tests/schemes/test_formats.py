@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from schemes import IQ4_NL, Float8, Integers, Scheme, SchemeError, Table, all_schemes, get_scheme
-from schemes.encoding import Guidance, encode
+from schemes.codecs.fp8 import to_float32
+from schemes.description import describe, from_description
+from schemes.encoding import Statistics, encode
 from schemes.hadamard.reference import rotate
 from schemes.packing import pack, unpack
-from schemes.scheme import describe, from_description
 from tests.support.checkpoints import relative_error
 
 # Bits per weight, and the Gaussian MSE to reach.
@@ -35,7 +36,7 @@ every_scheme = pytest.mark.parametrize("scheme", all_schemes(), ids=lambda schem
 
 
 def encoded(scheme, weights):
-    return encode(scheme, weights.clone(), Guidance())
+    return encode(scheme, weights.clone(), Statistics())
 
 
 @every_scheme
@@ -44,7 +45,7 @@ def test_size_and_gaussian_error(scheme):
     tensors, row_errors = encoded(scheme, weights)
     bits, error = EXPECTED[scheme.name]
     assert {name: (t.dtype, t.shape) for name, t in tensors.items()} == {
-        name: spec[:2] for name, spec in scheme._tensors(*weights.shape).items()
+        name: spec[:2] for name, spec in scheme.tensors(*weights.shape).items()
     }
     assert sum(t.nbytes for t in tensors.values()) * 8 / weights.numel() == pytest.approx(bits, abs=0.04)
     assert relative_error(scheme.decode(tensors), weights) == pytest.approx(error, rel=0.03)
@@ -108,8 +109,8 @@ def test_block_fp8_has_ragged_edges(shape, grid):
 def test_every_float8_byte_decodes_as_in_torch():
     stored = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     finite = stored.float().isfinite()
-    assert torch.equal(Float8()._decode(stored[finite]), stored.float()[finite])
-    assert all(Float8()._decode(stored[[1, nan]]).isnan().tolist() == [False, True] for nan in (127, 255))
+    assert torch.equal(to_float32(stored[finite]), stored.float()[finite])
+    assert all(to_float32(stored[[1, nan]]).isnan().tolist() == [False, True] for nan in (127, 255))
 
 
 def test_the_rotation_is_sylvesters_hadamard_matrix():

@@ -6,26 +6,26 @@ import pytest
 import torch
 
 from schemes import BlockScales, Table, all_schemes, get_scheme
-from schemes.kernels import dispatch as launchers
-from schemes.kernels import ops
-from schemes.kernels import reference as fallback
+from schemes.encoding import Statistics, encode
+from schemes.kernels import dispatch, ops
 from schemes.kernels.configs import Config
+from schemes.nn import QuantizedLinear, Rows
 from tests.support.checkpoints import relative_error
-from tests.support.kernels import ACTIVATIONS, DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, exact
+from tests.support.kernels import ACTIVATIONS, DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, dequantized, exact
 
 every_scheme = pytest.mark.parametrize("scheme", all_schemes(), ids=lambda scheme: scheme.name)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 def ragged_width(scheme):
-    return 203 if isinstance(scheme.scales, BlockScales) else 11 * scheme._column_multiple
+    return 203 if isinstance(scheme.scales, BlockScales) else 11 * scheme.column_alignment
 
 
 @every_scheme
 def test_dequantize(scheme):
     packed, expected = bank(scheme, 2, 131, ragged_width(scheme), shared_balance=False)
     for dtype in DTYPES:
-        assert relative_error(ops.dequantize(packed, dtype), expected) < TOLERANCE[dtype]
+        assert relative_error(dequantized(packed, dtype), expected) < TOLERANCE[dtype]
 
 
 @every_scheme
@@ -41,7 +41,7 @@ def test_linear_with_ragged_sizes_and_bias(scheme, dtype):
 @pytest.mark.parametrize("name", ["rfa", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"])
 def test_matrices_in_panels(name):
     packed, weights = bank(get_scheme(name), 2, 96, 768, shared_balance=False)
-    assert relative_error(ops.dequantize(packed, HALF), weights) < TOLERANCE[HALF]
+    assert relative_error(dequantized(packed, HALF), weights) < TOLERANCE[HALF]
     layer = Layer([name] * 2, HALF, width=768, inner=256)
     for tokens in (1, 40):
         layer.check(layer(*(inputs := layer.inputs(tokens))), *inputs)
@@ -71,7 +71,7 @@ def test_huge_activations_do_not_overflow(name, dtype):
 def test_split_products_are_repeatable_and_reset_their_counters(config):
     packed, (weight,) = bank(get_scheme("rfa"), 1, 200, 1408)
     x, arrivals = torch.randn(5, 1408, device=DEVICE).to(HALF), ops.new_arrivals(DEVICE)
-    results = [launchers.linear(x, packed, None, arrivals, config) for _ in range(200 if ON_GPU else 2)]
+    results = [dispatch.linear(x, packed, None, arrivals, config) for _ in range(200 if ON_GPU else 2)]
     assert relative_error(results[0], exact(x, weight)) < TOLERANCE[HALF]
     assert all(torch.equal(result, results[0]) for result in results) and not arrivals.any()
 
@@ -105,11 +105,21 @@ def test_each_familys_activation(activation):
 
 
 @every_scheme
-def test_the_fallback_without_triton(scheme, monkeypatch):
-    monkeypatch.setattr("schemes.kernels.repack.uses_triton", lambda device: False)
-    packed, weights = bank(scheme, 2, 130, ragged_width(scheme), shared_balance=False)
-    x = torch.randn(3, packed.columns, device=DEVICE)
-    assert relative_error(fallback.linear(x, packed, 1), exact(x, weights[1])) < TOLERANCE[torch.float32]
+@pytest.mark.parametrize("on_kernels", [True, False])
+def test_a_module_fuses_matrices_at_any_row(scheme, on_kernels, monkeypatch):
+    monkeypatch.setattr("schemes.nn.uses_triton", lambda device: on_kernels)
+    columns, first = ragged_width(scheme), 0
+    with DEVICE:
+        module = QuantizedLinear(scheme, columns, 130 + 7)
+    parts = [encode(scheme, torch.randn(rows, columns) * rows, Statistics()).tensors for rows in (130, 7)]
+    for rows, tensors in zip((130, 7), parts, strict=True):
+        for suffix, tensor in tensors.items():
+            module.bank.load(0, suffix, tensor, (rows, columns), [Rows(0, first, rows)])
+        first += rows
+    module.repack()
+    x, weight = torch.randn(3, columns, device=DEVICE), torch.cat([scheme.decode(t) for t in parts]).to(DEVICE)
+    for found, expected in zip(module(x).split(130, 1), exact(x, weight).split(130, 1), strict=True):
+        assert relative_error(found, expected) < TOLERANCE[torch.float32]
 
 
 def test_the_ops_compile_as_one_graph():

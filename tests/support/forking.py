@@ -2,6 +2,8 @@
 
 import multiprocessing
 
+from quantizer.execution.worker import Worker
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["quantizer.pipeline.stages", "quantizer.cli", "schemes.codecs.scalar.cpu", __name__])
 
@@ -27,3 +29,17 @@ def finish(*words, prepare=None):
     child = start(*words, prepare=prepare)
     child.join()
     return child.exitcode
+
+
+def stop_after(monkeypatch, count, error):
+    """Returns the numbers of the units that get done."""
+    done, run = [], Worker._attempt
+
+    def counted(self, units):
+        if len(done) >= count:
+            raise error
+        done.extend(unit.number for unit in units)
+        return run(self, units)
+
+    monkeypatch.setattr(Worker, "_attempt", counted)
+    return done

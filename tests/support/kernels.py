@@ -4,10 +4,12 @@ import torch
 import torch.nn.functional as F
 
 from schemes import get_scheme
-from schemes.encoding import Guidance, encode
-from schemes.kernels import ops
+from schemes.encoding import Statistics, encode
+from schemes.hadamard.reference import rotate
+from schemes.kernels import dispatch, ops
 from schemes.kernels.activation import Activation
-from schemes.kernels.repack import by_rows, prepare
+from schemes.kernels.repack import prepare
+from schemes.nn import Bank, Rows
 from tests.support.checkpoints import relative_error
 
 ON_GPU = torch.cuda.is_available()
@@ -33,12 +35,22 @@ def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True)
         return prepare(None, {"weight": weights.to(DEVICE, dtype)}, columns), weights.to(dtype).float().to(DEVICE)
     balances = (1 + 3 * torch.rand(1 if shared_balance else count, columns)).half()
     each = [
-        encode(scheme, w.clone(), Guidance(balance=balances[n % len(balances)])).tensors for n, w in enumerate(weights)
+        encode(scheme, w.clone(), Statistics(input_vector=balances[n % len(balances)])).tensors
+        for n, w in enumerate(weights)
     ]
-    tensors = {suffix: torch.stack([by_rows(scheme, suffix, t[suffix], rows) for t in each]) for suffix in each[0]}
-    tensors |= {"weight_balance": balances} if scheme.rotated else {}
-    packed = prepare(scheme, {suffix: tensor.to(DEVICE) for suffix, tensor in tensors.items()}, columns)
+    with DEVICE:
+        held = Bank(scheme, count, (rows, columns), dtype, shared_balance)
+    for slot, tensors in enumerate(each):
+        for suffix, tensor in tensors.items():
+            held.load(slot, suffix, tensor, (rows, columns), [Rows(0, 0, rows)])
+    packed = prepare(scheme, held.staged, columns)
     return packed, torch.stack([scheme.decode(t) for t in each]).to(DEVICE)
+
+
+def dequantized(packed, dtype):
+    """[B, N, K] through the kernel, as the scheme's `decode` gives it."""
+    weights = dispatch.stored_weights(packed, torch.float32 if packed.rotated else dtype)
+    return (rotate(weights) / packed.balance[:, None] if packed.rotated else weights).to(dtype)
 
 
 def exact(x, weight, bias=None):

@@ -14,7 +14,7 @@ from tests.support.checkpoints import config_of, edit_json, refused, rewrite, su
 from tests.support.kernels import DEVICE
 from tests.support.models import tiny, with_tokenizer
 
-from .harness import ON_GPU, Vllm, serving
+from .harness import INSIDE, ON_GPU, Vllm, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 cpu_only = pytest.mark.skipif(ON_GPU, reason="needs two ranks, a download or the CPU's stand-ins")
@@ -63,6 +63,15 @@ def test_smollm2_from_a_read_only_folder(vllm, out):
 @pytest.mark.parametrize("engine", [TWO_RANKS, TWO_RANKS | {"enable_expert_parallel": True}], ids=["tp", "ep"])
 def test_every_scheme_on_two_ranks(vllm, every_scheme, engine):
     assert vllm.gaps(every_scheme, **engine).max() < TOLERANCE
+
+
+@cpu_only
+@pytest.mark.parametrize("engine", [TWO_RANKS, TWO_RANKS | {"enable_expert_parallel": True}], ids=["tp", "ep"])
+def test_another_packages_codec_on_two_ranks(vllm, toy_codec, qwen, out, engine):
+    chosen = {"attention": "same", "*.layers.2.self_attn.*": "toy_int", "*.2.*experts.1.*": "toy_int"}
+    quantize(qwen, "toy", out, options=Options(set=chosen | {"*.2.*experts.3.*": "rfa_rot"}, importance="weights"))
+    with closing(Vllm(out.parent, PYTHONPATH=f"{INSIDE}:{toy_codec}")) as server:
+        assert server.gaps(out, **engine).max() < TOLERANCE
 
 
 @cpu_only

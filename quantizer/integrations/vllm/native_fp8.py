@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8LinearMeth
 from vllm.platforms import current_platform
 
 from . import loading
-from .linear import Coverage
+from .linear import RowMap
 from .served import Served
 
 SWITCH = "NIBBLEWISE_FP8_WEIGHT_ONLY"
@@ -55,17 +55,17 @@ class CountedFp8Linear(Fp8LinearMethod):
             if suffix == "weight":
                 if loaded.dtype != torch.float8_e4m3fn or loaded.shape[1:] != (layer.input_size,):
                     raise loading.misshapen(f"{layer.prefix}.weight", loaded, f"FP8 that is {layer.input_size} wide")
-                self._coverage.mark(f"{layer.prefix}.weight", loaded, shard)
+                self._rows.runs(f"{layer.prefix}.weight", loaded, len(loaded), shard)
             self._shards[suffix].add(shard)
             stock(parameter, loaded, *shard)
 
         super().create_weights(layer, *sizes, **extra | {"weight_loader": load})
-        self._coverage = Coverage(layer, len(layer.weight), layer.weight_loader)
+        self._rows = RowMap(layer, len(layer.weight), layer.weight_loader)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._served.check_claimed(layer.prefix)
-        if self._counts and (not self._coverage.complete or self._shards["weight"] != self._shards["weight_scale_inv"]):
-            raise loading.missing(layer.prefix, ["weight_scale_inv" if self._coverage.complete else "weight"])
+        if self._counts and (not self._rows.complete or self._shards["weight"] != self._shards["weight_scale_inv"]):
+            raise loading.missing(layer.prefix, ["weight_scale_inv" if self._rows.complete else "weight"])
         super().process_weights_after_loading(layer)
 
 

@@ -15,22 +15,22 @@ _EXPERTS = "experts"
 
 class Served:
     def __init__(self, config: PluginConfig) -> None:
-        self._locate = Locator(config.prefixes)
+        self._locate = Locator(config.server.prefixes)
         self._linears: dict[tuple[Layer, str], dict[str, Scheme]] = defaultdict(dict)
         self._experts: dict[Layer, dict[tuple[int, str], Scheme]] = defaultdict(dict)
         self._unclaimed: dict[Layer, set[str]] = defaultdict(set)
         for module, scheme in config.modules.items():
             place = self._locate(module)
             layer: Layer = place.stack, place.layer
-            if place.stack == "mtp" and config.mtp_offset is not None:
-                layer = "layers", config.mtp_offset + place.layer
+            if place.stack == "mtp" and config.server.mtp_offset is not None:
+                layer = "layers", config.server.mtp_offset + place.layer
             number = re.search(r"(?<=\.)\d+(?=\.)", place.rest)
-            if number and (part := config.experts.get(place.rest.replace(f".{number[0]}.", ".{E}.", 1))):
+            if number and (part := config.server.experts.get(place.rest.replace(f".{number[0]}.", ".{E}.", 1))):
                 self._experts[layer][int(number[0]), part] = scheme
                 self._unclaimed[layer].add(_EXPERTS)
                 continue
             self._unclaimed[layer].add(module)
-            for name in config.linears.get(place.rest, [place.rest]):
+            for name in config.server.linears.get(place.rest, [place.rest]):
                 self._linears[layer, name][module] = scheme
 
     def _split(self, prefix: str) -> tuple[Layer, str]:

@@ -9,7 +9,8 @@ from model_registry.patterns import ranges
 from quantizer.core.errors import QuantizeError
 from quantizer.core.options import Options
 from quantizer.layouts import Layout
-from quantizer.model.model import Group, Inventory
+from quantizer.model.assignment import Assignment, Schemes
+from quantizer.model.model import Group, Model
 from quantizer.model.parallel import Splits
 from schemes import all_schemes
 
@@ -30,18 +31,24 @@ class Fit:
     serve_flags: tuple[str, ...] = ()
     tp: int | None = None
     expert_parallel: bool = False
+    notes: tuple[str, ...] = ()
 
 
 def fit(
-    inventory: Inventory, decided: Collection[Group], layout: Layout, options: Options, sensitivity: Mapping[str, float]
-) -> Fit:
-    apart = outstanding_experts(inventory, sensitivity) if layout.needs_plugin and sensitivity else None
-    goal, items = _goal_of(inventory, options, layout), items_of(inventory, decided, apart)
+    model: Model,
+    assignment: Assignment,
+    pinned: Collection[Group],
+    layout: Layout,
+    options: Options,
+    sensitivity: Mapping[str, float],
+) -> tuple[Assignment, Fit]:
+    apart = outstanding_experts(model, sensitivity) if layout.needs_plugin and sensitivity else None
+    goal, items = _goal_of(model, options, layout), items_of(model, pinned, apart)
     free = [group for item in items for group in item]
     if not free:
         raise QuantizeError("the flags leave no matrix to choose a scheme for; drop some --set or --exclude")
-    fixed = sorted(set(inventory.groups) - set(free), key=lambda group: group.name)
-    schemes = [scheme for scheme in all_schemes() if layout.serves(scheme)]
+    fixed = {g: assignment.stored[g] for g in sorted(set(model.groups) - set(free), key=lambda group: group.name)}
+    schemes = [scheme for scheme in all_schemes() if layout.serves(scheme) and scheme.has_kernels]
     if isinstance(goal, OnCards) and not layout.needs_plugin:
         schemes = [scheme for scheme in schemes if scheme.name in goal.cards.stock_schemes[layout.name]]
 
@@ -49,9 +56,9 @@ def fit(
         return build_menus(items, schemes, layout, sensitivity, goal.size_of, goal.splits), goal.budget(fixed, free)
 
     def cards_that_fit(cards: Cards) -> int | None:
-        splits = Splits(inventory)
+        splits = Splits(model)
         for count in (n for n in range(cards.number + 1, _MOST_CARDS + 1) if not splits.fault(n, True)):
-            menus, budget = offers(OnCards(inventory, options, layout, cards._replace(number=count)))
+            menus, budget = offers(OnCards(model, options, layout, cards._replace(number=count)))
             if least_size(menus) <= budget:
                 return count
         return None
@@ -61,46 +68,45 @@ def fit(
         enough = cards_that_fit(goal.cards) if isinstance(goal, OnCards) else None
         remedy = f", and {enough} cards would at this context" if enough else ""
         raise QuantizeError(f"nothing fits: {goal.shortfall(missing, free)}{remedy}")
-    for item, offer in zip(items, allocate(menus, budget), strict=True):
-        for group in item:
-            group.asked, group.held = None if offer.scheme == group.source_scheme else offer.scheme, offer.scheme
-            group.decoded = offer.scheme is None
-    if not any(group.asked for group in inventory.groups):
-        inventory.notes.append("the model fits as it is, so nothing is quantized further")
-    bits = sum(group.bytes_in(group.held) for group in free) * 8 / sum(group.weights for group in free)
-    if bits < _LOW_BITS and any(group.asked for group in free):
-        inventory.notes.append(f"only {bits:.2f} bits a weight fit, which costs accuracy; check the perplexity")
-    allocation = _describe(items, apart or ())
+    chosen = {g: offer.scheme for item, offer in zip(items, allocate(menus, budget), strict=True) for g in item}
+    assignment = assignment.requesting({g: None if s == g.source_scheme else s for g, s in chosen.items()})
+    assignment = assignment.decoding(group for group, scheme in chosen.items() if scheme is None)
+    notes = [] if any(assignment.requested.values()) else ["the model fits as it is, so nothing is quantized further"]
+    bits = sum(group.bytes_in(chosen[group]) for group in free) * 8 / sum(group.weights for group in free)
+    if bits < _LOW_BITS and any(assignment.requested[group] for group in free):
+        notes.append(f"only {bits:.2f} bits a weight fit, which costs accuracy; check the perplexity")
+    allocation = _describe(items, assignment.requested, apart or ())
     if not isinstance(goal, OnCards):
-        return Fit(allocation)
-    memory = {"weights": int(goal.weights(inventory.groups)), "kv_cache": goal.cache, "overhead": OVERHEAD}
+        return assignment, Fit(allocation, notes=tuple(notes))
+    memory = {"weights": int(goal.weights(assignment.stored)), "kv_cache": goal.cache, "overhead": OVERHEAD}
     memory["usable"] = int(goal.cards.memory * goal.usable)
-    return Fit(allocation, memory, tuple(goal.serve_flags()), goal.cards.number, goal.expert_parallel)
+    flags = tuple(goal.serve_flags())
+    return assignment, Fit(allocation, memory, flags, goal.cards.number, goal.expert_parallel, tuple(notes))
 
 
-def _goal_of(inventory: Inventory, options: Options, layout: Layout) -> Goal:
+def _goal_of(model: Model, options: Options, layout: Layout) -> Goal:
     if sum(goal is not None for goal in (options.fit, options.target_size, options.target_bits)) > 1:
         raise QuantizeError("pass only one of --fit, --target-size and --target-bits")
     if options.fit is None:
         if options.target_bits is not None and not 0 < options.target_bits < math.inf:
             raise QuantizeError("--target-bits must be a positive number")
-        return (TargetSize if options.target_bits is None else TargetBits)(inventory, options)
+        return (TargetSize if options.target_bits is None else TargetBits)(model, options)
     cards = parse_cards(options.fit)
     if options.tp not in (None, cards.number):
         raise QuantizeError(f"--fit {options.fit} means --tp {cards.number}; drop --tp")
-    if fault := Splits(inventory).fault(cards.number, True):
+    if fault := Splits(model).fault(cards.number, True):
         raise QuantizeError(f"{fault}; choose another number of cards")
-    return OnCards(inventory, options, layout, cards)
+    return OnCards(model, options, layout, cards)
 
 
-def _describe(items: Sequence[Item], apart: Collection[Group]) -> tuple[str, ...]:
+def _describe(items: Sequence[Item], requested: Schemes, apart: Collection[Group]) -> tuple[str, ...]:
     parts: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
     for item in items:
         group, module = item[0], item[0].target.server_names[0]
         if group in apart:
             module += f".{ranges(sorted({other.target.expert or 0 for other in item}))}"
         part = "down" if group.target.rule.part == "down" else "gate and up"
-        parts[module, group.target.place.layer][part] = group.asked.name if group.asked else "keep"
+        parts[module, group.target.place.layer][part] = scheme.name if (scheme := requested[group]) else "keep"
     layers: dict[tuple[str, str], list[int]] = defaultdict(list)
     for (module, layer), schemes in parts.items():
         alike = set(schemes.values())

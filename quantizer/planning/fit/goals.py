@@ -6,7 +6,8 @@ from typing import Protocol
 from quantizer.checkpoint.tensors import Logical
 from quantizer.core.messages import parse_size, size
 from quantizer.core.options import Options
-from quantizer.model.model import Group, Inventory
+from quantizer.model.assignment import Schemes
+from quantizer.model.model import Group, Model
 from quantizer.model.parallel import split_fault
 from schemes import Scheme
 
@@ -16,9 +17,9 @@ _HEADER_BYTES = 140  # for each tensor
 class Goal(Protocol):
     def size_of(self, group: Group, scheme: Scheme | None) -> float: ...
 
-    def splits(self, group: Group) -> bool: ...
+    def splits(self, group: Group, scheme: Scheme) -> bool: ...
 
-    def budget(self, fixed: Sequence[Group], free: Sequence[Group]) -> float:
+    def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
         """What is left for the `free` groups."""
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str: ...
@@ -29,22 +30,22 @@ def kept_bytes(tensor: Logical) -> int:
 
 
 class _OnDisk:
-    def __init__(self, inventory: Inventory, options: Options) -> None:
-        self._inventory, self._options = inventory, options
+    def __init__(self, model: Model, options: Options) -> None:
+        self._model, self._options = model, options
 
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         return group.bytes_in(scheme)
 
-    def splits(self, group: Group) -> bool:
+    def splits(self, group: Group, scheme: Scheme) -> bool:
         whole = self._options.expert_parallel and group.target.expert is not None
-        return whole or not split_fault(self._inventory, group, self._options.tp or 1)
+        return whole or not split_fault(self._model, group, scheme, self._options.tp or 1)
 
 
 class TargetSize(_OnDisk):
-    def budget(self, fixed: Sequence[Group], free: Sequence[Group]) -> float:
-        tensors = len(self._inventory.targets) + 4 * sum(len(group.members) for group in self._inventory.groups)
-        rest = sum(kept_bytes(tensor) for tensor, _ in self._inventory.ungrouped()) + tensors * _HEADER_BYTES
-        return parse_size(self._options.target_size or 0) - rest - sum(g.bytes_in(g.wanted) for g in fixed)
+    def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
+        tensors = len(self._model.targets) + 4 * sum(len(group.members) for group in self._model.groups)
+        rest = sum(kept_bytes(tensor) for tensor, _ in self._model.ungrouped()) + tensors * _HEADER_BYTES
+        return parse_size(self._options.target_size or 0) - rest - sum(g.bytes_in(s) for g, s in fixed.items())
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:
         least = parse_size(self._options.target_size or 0) + missing
@@ -54,11 +55,11 @@ class TargetSize(_OnDisk):
 class TargetBits(_OnDisk):
     """The average over the layer matrices that are chosen for, and the experts among them that are kept."""
 
-    def budget(self, fixed: Sequence[Group], free: Sequence[Group]) -> float:
+    def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
         layers = {group.target.place.prefix for group in free if group.target.expert is not None}
         kept = [group for group in fixed if group.target.expert is not None and group.target.place.prefix in layers]
         weights = sum(group.weights for group in (*free, *kept))
-        return (self._options.target_bits or 0) * weights / 8 - sum(group.bytes_in(group.wanted) for group in kept)
+        return (self._options.target_bits or 0) * weights / 8 - sum(group.bytes_in(fixed[group]) for group in kept)
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:
         least = (self._options.target_bits or 0) + missing * 8 / sum(group.weights for group in free)

@@ -2,16 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 
 import torch
 
 from quantizer.layouts import Layout
-from quantizer.model.model import Group, Inventory
+from quantizer.model.model import Group, Model
 from schemes import Scheme
-from schemes.codecs.scalar import reference
-from schemes.encoding import Guidance, encode
+from schemes.encoding import Statistics, encode
 
 from .allocate import Offer
 
@@ -30,28 +28,30 @@ Sizer = Callable[[Group, Scheme | None], float]
 @cache
 def typical_error(scheme: Scheme) -> float:
     weights = torch.randn(128, 512, generator=torch.Generator().manual_seed(0))
-    errors = encode(scheme, weights.clone(), Guidance(), reference).row_errors
-    return float(f"{errors.square().sum() / weights.square().sum():.2g}") * (1 if scheme.rotated else _UNROTATED)
+    errors = encode(scheme, weights.clone(), Statistics(), backend="reference").row_errors
+    return float(f"{errors.square().sum() / weights.square().sum():.2g}") * (
+        1 if scheme.input_transform else _UNROTATED
+    )
 
 
-def items_of(inventory: Inventory, decided: Collection[Group], apart: Collection[Group] | None) -> list[Item]:
+def items_of(model: Model, pinned: Collection[Group], apart: Collection[Group] | None) -> list[Item]:
     """Each fused group, and each layer's routed experts together.
 
     With `apart`, a layer's experts are four items: those and the others, and of each the down projections and the rest.
     """
     items: dict[object, Item] = defaultdict(list)
-    for group in inventory.groups:
+    for group in model.groups:
         target, by_role = group.target, all(target.rule.quantize == "by_role" for _, target in group.members)
-        if group not in decided and by_role and target.role in _BY_ROLE:
+        if group not in pinned and by_role and target.role in _BY_ROLE:
             together = target.place.prefix, None if apart is None else (group in apart, target.rule.part == "down")
             items[group if target.expert is None else together].append(group)
     return list(items.values())
 
 
-def outstanding_experts(inventory: Inventory, measured: Mapping[str, float]) -> set[Group]:
+def outstanding_experts(model: Model, measured: Mapping[str, float]) -> set[Group]:
     """Those that matter far more than their layer's others, as one does that every token visits."""
     found = set()
-    for groups in inventory.expert_layers().values():
+    for groups in model.expert_layers().values():
         sums: dict[int | None, float] = defaultdict(float)
         for group in groups:
             sums[group.target.expert] += measured.get(group.name, 0.0)
@@ -84,7 +84,7 @@ def build_menus(
     layout: Layout,
     measured: Mapping[str, float],
     size_of: Sizer,
-    splits: Callable[[Group], bool],
+    splits: Callable[[Group, Scheme], bool],
 ) -> list[list[Offer]]:
     menus = []
     for item, sensitivity in zip(items, _sensitivities(items, measured), strict=True):
@@ -95,12 +95,11 @@ def build_menus(
 
         source, menu = item[0].source_scheme, []
         for scheme in dict.fromkeys([source, *schemes]):
-            trials = [replace(groups[0], held=scheme) for groups in alike.values()]
             if scheme and any(
-                trial.members[0].matrix.columns % scheme._column_multiple
-                or layout.group_refusal(trial)
-                or not splits(trial)
-                for trial in trials
+                not all(scheme.takes(matrix.rows, matrix.columns) for matrix in group.matrices)
+                or layout.group_refusal(group, scheme)
+                or not splits(group, scheme)
+                for group, *_ in alike.values()
             ):
                 continue
             size = sum(size_of(groups[0], scheme) * len(groups) for groups in alike.values())

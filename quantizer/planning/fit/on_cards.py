@@ -2,16 +2,18 @@
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from model_registry.kv_cache import KV_BYTES, Workload
 from quantizer.core.errors import QuantizeError
 from quantizer.core.options import Options
 from quantizer.layouts import Layout
-from quantizer.model.model import Group, Inventory
+from quantizer.model.assignment import Schemes
+from quantizer.model.cache import cache_bytes
+from quantizer.model.model import Group, Model
 from quantizer.model.parallel import parallel_flags, rank_shape, split_fault
 from schemes import Scheme
 
-from .cache import KV_BYTES, Workload, cache_bytes
 from .cards import GIB, Cards
 from .goals import kept_bytes
 
@@ -26,27 +28,27 @@ _LARGEST_BLOCK, _MOST_SEQUENCES = 8192, 256
 class OnCards:
     """Sizes are those on one card."""
 
-    def __init__(self, inventory: Inventory, options: Options, layout: Layout, cards: Cards) -> None:
-        self.cards, self._inventory = cards, inventory
+    def __init__(self, model: Model, options: Options, layout: Layout, cards: Cards) -> None:
+        self.cards, self._model = cards, model
         self.usable = options.usable_memory or USABLE
-        context = options.context or inventory.checkpoint.count("max_position_embeddings")
+        context = options.context or model.checkpoint.sizes.max_context
         if (options.kv_dtype or "auto") not in KV_BYTES or not 0 < self.usable <= 1 or not context:
             raise QuantizeError("--fit needs a --context, a --kv-dtype of auto or fp8, and a --usable-memory up to 1")
         batch_tokens = 8192 if cards.memory >= _LARGE_CARD else 2048
         self.workload = Workload(context, options.sequences or 1, KV_BYTES[options.kv_dtype or "auto"], batch_tokens)
-        self._least_expert_share = 0 if layout.needs_plugin else inventory.family.least_expert_share
-        self.cache = cache_bytes(inventory, cards.number, self.workload)
-        widths = {(g.members[0].matrix.columns, g.source_scheme) for g in inventory.groups if _is_expert_down(g)}
-        multiples = ((width, scheme.scales.group or 1 if scheme else 32) for width, scheme in widths)
+        self._least_expert_share = 0 if layout.needs_plugin else model.family.least_expert_share
+        self.cache = cache_bytes(model, cards.number, self.workload)
+        widths = {(g.columns, g.source_scheme) for g in model.groups if _is_expert_down(g)}
+        multiples = ((width, scheme.column_alignment if scheme else 32) for width, scheme in widths)
         uneven = any(width % (cards.number * max(32, multiple)) for width, multiple in multiples)
         self.expert_parallel = cards.number > 1 and (options.expert_parallel or uneven)
-        self._experts = inventory.expert_counts()
+        self._experts = model.expert_counts()
 
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         if group.target.role == "mtp":  # Loaded only for speculative decoding.
             return 0
-        rows, columns = rank_shape(self._inventory, group, self.cards.number, self.expert_parallel)
-        own = scheme._bytes(rows, columns) if scheme else rows * columns * 2
+        rows, columns = rank_shape(self._model, group, self.cards.number, self.expert_parallel)
+        own = scheme.nbytes(rows, columns) if scheme else rows * columns * 2
         if group.target.expert is None:
             return own
         matrix = group.members[0].matrix
@@ -55,25 +57,25 @@ class OnCards:
         count = self._experts[group.target.place.prefix]
         return own * padding * (math.ceil(count / self.cards.number) / count if self.expert_parallel else 1)
 
-    def splits(self, group: Group) -> bool:
+    def splits(self, group: Group, scheme: Scheme) -> bool:
         whole = self.expert_parallel and group.target.expert is not None
-        return whole or not split_fault(self._inventory, group, self.cards.number)
+        return whole or not split_fault(self._model, group, scheme, self.cards.number)
 
-    def weights(self, groups: Iterable[Group]) -> float:
+    def weights(self, stored: Schemes) -> float:
         """With everything that is in no group."""
         rest = (
             kept_bytes(tensor) / (self.cards.number if target.role in _CUT_BY_THE_SERVER else 1)
-            for tensor, target in self._inventory.ungrouped()
+            for tensor, target in self._model.ungrouped()
             if target.role != "mtp"
         )
-        return sum(rest) + sum(self.size_of(group, group.wanted) for group in groups)
+        return sum(rest) + sum(self.size_of(group, scheme) for group, scheme in stored.items())
 
-    def budget(self, fixed: Sequence[Group], free: Sequence[Group]) -> float:
+    def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
         return self.cards.memory * self.usable - OVERHEAD - self.cache - self.weights(fixed)
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:
         def cache_at(context: int) -> int:
-            return cache_bytes(self._inventory, self.cards.number, self.workload._replace(context=context))
+            return cache_bytes(self._model, self.cards.number, self.workload._replace(context=context))
 
         steps = range(0, self.workload.context, 1000)
         context = max(bisect.bisect_right(steps, self.cache - missing, key=cache_at) - 1, 0) * 1000
@@ -87,9 +89,9 @@ class OnCards:
         flags = parallel_flags(self.cards.number, self.expert_parallel)
         flags += [f"--max-model-len {self.workload.context}", f"--gpu-memory-utilization {self.usable}"]
         context, sequences, _, batch_tokens = self.workload
-        if cache_bytes(self._inventory, self.cards.number, self.workload._replace(batch_tokens=context)) > self.cache:
+        if cache_bytes(self._model, self.cards.number, self.workload._replace(batch_tokens=context)) > self.cache:
             flags.append(f"--max-num-batched-tokens {batch_tokens}")
-        if any(group.target.role == "linear_attention" for group in self._inventory.groups):
+        if any(group.target.role == "linear_attention" for group in self._model.groups):
             # vLLM does not start unless the cache has a block for every sequence that it may run.
             blocks = sequences * (2 + context // _LARGEST_BLOCK)
             flags.append(f"--max-num-seqs {max(sequences, min(blocks, _MOST_SEQUENCES))}")

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from schemes import simd as lanes
-from schemes.hadamard.reference import ROTATION
+from schemes import simd
 from schemes.simd import interval_value, larger, smaller, store
 
 from .reference import BINS, SMALLEST_SCALE, nearest
@@ -18,15 +17,7 @@ from .values import Integers, Table
 
 RUN, TARGETS, TILE = 16, 8, 64
 f32 = np.float32
-_run, _targets, _rotation = lanes.loader(RUN), lanes.loader(TARGETS), lanes.loader(ROTATION)
-
-
-def _kernel(function: Any) -> Any:
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # No writable cache folder: compile on every start.
-        return numba.njit(**options)(function)
+_run, _targets = simd.loader(RUN), simd.loader(TARGETS)
 
 
 _inline = numba.njit(error_model="numpy", forceinline=True)
@@ -45,7 +36,7 @@ def _grid(spec: Any) -> Any:
 @_inline
 def _nearest_level(v: Any, grid: Any) -> Any:
     borders, levels, _, low, high, _ = grid
-    return smaller(larger(lanes.floor(v + 0.5), low), high) if low < high else interval_value(v, borders, levels)
+    return smaller(larger(simd.floor(v + 0.5), low), high) if low < high else interval_value(v, borders, levels)
 
 
 @_inline
@@ -56,21 +47,21 @@ def _nearest(v: Any, grid: Any) -> Any:
         level = _nearest_level(v, grid)
         return level, level - low
     found = interval_value(v, borders, both)
-    entry = lanes.floor(found / RUN)
+    entry = simd.floor(found / RUN)
     return entry * unit, found - entry * RUN
 
 
-@_kernel
+@simd.kernel
 def _extremes(x: Any, size: int, out: Any) -> None:
     for group in range(len(out)):
         high = low = _run(x, group * size)
         for start in range(group * size + RUN, (group + 1) * size, RUN):
             high, low = larger(high, _run(x, start)), smaller(low, _run(x, start))
-        top, bottom = lanes.largest(high), lanes.smallest(low)
+        top, bottom = simd.largest(high), simd.smallest(low)
         out[group] = top if top >= -bottom else bottom
 
 
-@_kernel
+@simd.kernel
 def _refit(x: Any, importance: Any, size: int, table: Any, steps: int, scales: Any) -> None:
     """`scales` holds the extremes. `table[set, bin]` has the values that a weight takes under 8 targets."""
     bins, weighted = np.empty(TILE * size, np.int32), np.empty(TILE * size, f32)
@@ -86,7 +77,7 @@ def _refit(x: Any, importance: Any, size: int, table: Any, steps: int, scales: A
                     store(weighted, start, unit * _run(weights, start))
                     # Clamped, so that a NaN cannot index outside the table.
                     store(
-                        bins, start, (smaller(larger(lanes.floor(unit * steps + 0.5), -steps), steps) + steps) * TARGETS
+                        bins, start, (smaller(larger(simd.floor(unit * steps + 0.5), -steps), steps) + steps) * TARGETS
                     )
             for group in range(count):
                 best, best_score = f32(1), f32(-1)
@@ -99,14 +90,14 @@ def _refit(x: Any, importance: Any, size: int, table: Any, steps: int, scales: A
                             cross, energy = cross + level * weighted[i], energy + level * level * weights[i]
                     scale = cross / larger(energy, 1e-30)
                     scores = scale * cross
-                    score = lanes.largest(scores)
-                    winner = lanes.where_equal(scores, score, scale)
+                    score = simd.largest(scores)
+                    winner = simd.where_equal(scores, score, scale)
                     best = winner if score > best_score else best
                     best_score = max(score, best_score)
                 scales[first + group] *= best
 
 
-@_kernel
+@simd.kernel
 def _pick(x: Any, importance: Any, size: int, spec: Any, candidates: Any, choice: Any, codes: Any) -> None:
     grid = _grid(spec)
     per_row, zero = len(importance) // size, _run(np.zeros(RUN, f32), 0)
@@ -124,7 +115,7 @@ def _pick(x: Any, importance: Any, size: int, spec: Any, candidates: Any, choice
                     run = _run(row, start)
                     miss = run - _nearest_level(run * inverses[group], grid) * scales[group]
                     sums = sums + miss * miss * _run(importance, start)
-                error, old = lanes.total(sums), chosen[group]
+                error, old = simd.total(sums), chosen[group]
                 chosen[group] = np.uint8(index) if error < errors[group] else old
                 errors[group] = min(error, errors[group])
         for group in range(per_row):
@@ -136,8 +127,8 @@ def _pick(x: Any, importance: Any, size: int, spec: Any, candidates: Any, choice
                 store(row, start, run - level * scale)
 
 
-@_kernel
-def _pick_with_feedback(x: Any, feed: Any, cost: Any, spec: Any, candidates: Any, choice: Any, codes: Any) -> None:
+@simd.kernel
+def _pick_with_ldlq(x: Any, within: Any, cost: Any, spec: Any, candidates: Any, choice: Any, codes: Any) -> None:
     """Lanes run across rows. The last round repeats each row's best candidate, and keeps its results."""
     grid = _grid(spec)
     rows, count, zero = len(choice), len(candidates), _run(np.zeros(RUN, f32), 0)
@@ -153,7 +144,7 @@ def _pick_with_feedback(x: Any, feed: Any, cost: Any, spec: Any, candidates: Any
             for j in range(len(cost)):
                 wanted = own = _run(x, j * rows + first)
                 for i in range(j):
-                    wanted = wanted + _run(residuals, i * RUN) * feed[i, j]
+                    wanted = wanted + _run(residuals, i * RUN) * within[i, j]
                 level, code = _nearest(wanted * _run(inverses, 0), grid)
                 rounded = level * _run(scales, 0)
                 sums = sums + (wanted - rounded) * (wanted - rounded) * cost[j]
@@ -167,19 +158,13 @@ def _pick_with_feedback(x: Any, feed: Any, cost: Any, spec: Any, candidates: Any
                     best[lane], choice[first + lane] = errors[lane], index
 
 
-@_kernel
-def _rotate(x: Any) -> None:
-    for start in range(0, len(x), ROTATION):
-        store(x, start, lanes.butterflies(_rotation(x, start)) * ROTATION**-0.5)
-
-
 @cache
 def _spec(values: Table | Integers) -> np.ndarray:
     """A table's borders, levels, and entries with codes, each padded to a run; then integers' ends, and the unit."""
     if isinstance(values, Integers):
-        return np.array([*[0.0] * 3 * RUN, *values._range, 1], f32)
-    both = [values.entries[code] * RUN + code for code in values._codes]  # so that one lookup finds the two
-    padded = [[*part, *[math.inf] * (RUN - len(part))] for part in (values._borders, values._levels, both)]
+        return np.array([*[0.0] * 3 * RUN, *values.range, 1], f32)
+    both = [values.entries[code] * RUN + code for code in values.codes]  # so that one lookup finds the two
+    padded = [[*part, *[math.inf] * (RUN - len(part))] for part in (values.borders, values.levels, both)]
     return np.array([*padded[0], *padded[1], *padded[2], 0, 0, values.unit], f32)
 
 
@@ -206,15 +191,11 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     return torch.from_numpy(choice), torch.from_numpy(codes)
 
 
-def pick_with_feedback(
-    x: Tensor, feed: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
+def pick_with_ldlq(
+    x: Tensor, within: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
 ) -> tuple[Tensor, Tensor]:
     choice, codes = np.zeros(x.shape[1], np.uint8), np.empty(x.shape, np.uint8)
-    _pick_with_feedback(
-        x.numpy().ravel(), feed.numpy(), cost.numpy(), _spec(values), candidates.numpy(), choice, codes.ravel()
+    _pick_with_ldlq(
+        x.numpy().ravel(), within.numpy(), cost.numpy(), _spec(values), candidates.numpy(), choice, codes.ravel()
     )
     return torch.from_numpy(choice), torch.from_numpy(codes)
-
-
-def rotate(x: Tensor) -> None:
-    _rotate(x.numpy().ravel())

@@ -5,15 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from schemes.hadamard.reference import ROTATION
-from schemes.kernels.device import INTERPRETED
-from schemes.kernels.triton.hadamard import hadamard32
+from schemes.backends import INTERPRETED, PROGRAM_ELEMENTS
 
 from .reference import BINS, SMALLEST_SCALE
 from .values import Integers, Table
 
-# The interpreter's cost is per program, so it gets few, large ones.
-TILE = 1 << 16 if INTERPRETED else 1024
 _SMALLEST_SCALE, _BINS = tl.constexpr(SMALLEST_SCALE), tl.constexpr(BINS)
 
 
@@ -117,10 +113,10 @@ def _pick_kernel(
 
 
 @triton.jit
-def _round_with_feedback(
+def _round_with_ldlq(
     x: tl.tensor,
     scale: tl.tensor,
-    Feed: tl.tensor,
+    Within: tl.tensor,
     Cost: tl.tensor,
     BORDERS: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -133,15 +129,15 @@ def _round_with_feedback(
         own, target = tl.sum(tl.where(columns == j, x, 0.0), 1), tl.sum(tl.where(columns == j, wanted, 0.0), 1)
         level = _level(target * inverse, BORDERS, LEVELS)
         error += tl.load(Cost + j) * (target - level * scale) * (target - level * scale)
-        wanted += (own - level * scale)[:, None] * tl.load(Feed + j * GROUP + columns)
+        wanted += (own - level * scale)[:, None] * tl.load(Within + j * GROUP + columns)
         levels = tl.where(columns == j, level[:, None], levels)
     return levels, error
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
-def _pick_with_feedback_kernel(
+def _pick_with_ldlq_kernel(
     X: tl.tensor,
-    Feed: tl.tensor,
+    Within: tl.tensor,
     Cost: tl.tensor,
     Candidates: tl.tensor,
     Choice: tl.tensor,
@@ -161,7 +157,7 @@ def _pick_with_feedback_kernel(
     best, best_error = tl.zeros([BLOCK], tl.float32), tl.full([BLOCK], float("inf"), tl.float32)
     for i in range(count):
         scale = tl.load(Candidates + i * rows + row, mask=inside, other=0.0)
-        levels, error = _round_with_feedback(x, scale, Feed, Cost, BORDERS, LEVELS, GROUP)
+        levels, error = _round_with_ldlq(x, scale, Within, Cost, BORDERS, LEVELS, GROUP)
         better = (error < best_error) | (i == 0)
         best_levels = tl.where(better[:, None], levels, best_levels)
         best, choice = tl.where(better, scale, best), tl.where(better, i, choice)
@@ -172,24 +168,17 @@ def _pick_with_feedback_kernel(
     tl.store(X + offsets, x - best_levels * best[:, None], mask=inside[:, None])
 
 
-@triton.jit(do_not_specialize=["total"])
-def _rotate_kernel(X: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> None:
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    pointers = X + index.to(tl.int64) * 32 + tl.arange(0, 32)[None, :]
-    tl.store(pointers, hadamard32(tl.load(pointers, mask=index < total, other=0.0)), mask=index < total)
-
-
 def _grid(values: Table | Integers) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    return ((), values._range) if isinstance(values, Integers) else (values._borders, values._levels)
+    return ((), values.range) if isinstance(values, Integers) else (values.borders, values.levels)
 
 
 def _codes(values: Table | Integers) -> tuple[float, ...]:
-    return tuple(map(float, values._codes)) if isinstance(values, Table) else ()
+    return tuple(map(float, values.codes)) if isinstance(values, Table) else ()
 
 
 def fit(x: Tensor, importance: Tensor, values: Table | Integers, group: int, targets: tuple[float, ...]) -> Tensor:
     scales = x.new_empty(len(x), x.shape[1] // group)
-    total, block = scales.numel(), TILE // group
+    total, block = scales.numel(), PROGRAM_ELEMENTS // group
     launch = _fit_kernel[(triton.cdiv(total, block),)]
     launch(x, importance, scales, total, scales.shape[1], *_grid(values), targets, group, block)
     return scales
@@ -199,26 +188,21 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     count, rows, per_row = candidates.shape
     choice, codes = x.new_empty(rows, per_row, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
     total, group = rows * per_row, x.shape[1] // per_row
-    launch = _pick_kernel[(triton.cdiv(total, TILE // group),)]
+    launch = _pick_kernel[(triton.cdiv(total, PROGRAM_ELEMENTS // group),)]
     launch(
         x, importance, candidates, choice, codes, total, per_row,
-        *_grid(values), _codes(values), count, group, TILE // group,
+        *_grid(values), _codes(values), count, group, PROGRAM_ELEMENTS // group,
     )  # fmt: skip
     return choice, codes
 
 
-def pick_with_feedback(
-    x: Tensor, feed: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
+def pick_with_ldlq(
+    x: Tensor, within: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
 ) -> tuple[Tensor, Tensor]:
     (group, rows), block = x.shape, 1024 if INTERPRETED else 32
     choice, codes = x.new_empty(rows, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
-    _pick_with_feedback_kernel[(triton.cdiv(rows, block),)](
-        x, feed, cost, candidates, choice, codes, rows, len(candidates),
+    _pick_with_ldlq_kernel[(triton.cdiv(rows, block),)](
+        x, within, cost, candidates, choice, codes, rows, len(candidates),
         *_grid(values), _codes(values), group, block, num_warps=1,
     )  # fmt: skip
     return choice, codes
-
-
-def rotate(x: Tensor) -> None:
-    total, block = x.numel() // ROTATION, TILE // ROTATION
-    _rotate_kernel[(triton.cdiv(total, block),)](x, total, block)

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from schemes.hadamard import reference as _rotation
-
 from .values import Integers, Table
 
 # Smaller scales count as zero, because their reciprocal overflows.
@@ -21,14 +19,15 @@ def _reciprocal(scale: Tensor) -> Tensor:
 def nearest(v: Tensor, values: Table | Integers) -> tuple[Tensor, Tensor]:
     """The nearest values and their codes."""
     if isinstance(values, Integers):
-        low, high = values._range
+        low, high = values.range
         level = (v + 0.5).floor().clamp(low, high)
         return level, (level - low).to(torch.uint8)
-    index = torch.bucketize(v, v.new_tensor(values._borders))
-    return v.new_tensor(values._levels)[index], v.new_tensor(values._codes, dtype=torch.uint8)[index]
+    index = torch.bucketize(v, v.new_tensor(values.borders))
+    return v.new_tensor(values.levels)[index], v.new_tensor(values.codes, dtype=torch.uint8)[index]
 
 
 def fit(x: Tensor, importance: Tensor, values: Table | Integers, group: int, targets: tuple[float, ...]) -> Tensor:
+    """Each group's best least-squares scale [N, K / group] for `x` [N, K]; with no targets, its signed extreme."""
     groups, weight = x.unflatten(1, (-1, group)), importance.view(-1, group)
     high, low = groups.amax(-1), groups.amin(-1)
     extreme = torch.where(high >= -low, high, low)
@@ -45,6 +44,7 @@ def fit(x: Tensor, importance: Tensor, values: Table | Integers, group: int, tar
 
 
 def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """The index of the best of the scales [C, N, K / group], and the codes [N, K]. Leaves the residual in `x`."""
     groups = x.unflatten(1, (candidates.shape[2], -1))
 
     def rounded(scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,13 +58,17 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     return choice.to(torch.uint8), codes.flatten(1)
 
 
-def pick_with_feedback(
-    x: Tensor, feed: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
+def pick_with_ldlq(
+    x: Tensor, within: Tensor, cost: Tensor, values: Table | Integers, candidates: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """`pick` for one transposed group [group, N], with N a multiple of 16 and the scales [C, N].
+
+    Column j is rounded after each earlier column i has added its residual times `within[i, j]`.
+    """
     residuals, codes = x.new_zeros(len(x), *candidates.shape), x.new_zeros(len(x), *candidates.shape, dtype=torch.uint8)
     errors = torch.zeros_like(candidates)
     for j in range(len(x)):
-        wanted = x[j] + (feed[:j, j, None, None] * residuals[:j]).sum(0)
+        wanted = x[j] + (within[:j, j, None, None] * residuals[:j]).sum(0)
         level, codes[j] = nearest(wanted * _reciprocal(candidates), values)
         errors += cost[j] * (wanted - level * candidates).square()
         residuals[j] = x[j] - level * candidates
@@ -72,7 +76,3 @@ def pick_with_feedback(
     index = choice.expand(len(x), 1, -1)
     x.copy_(residuals.gather(1, index)[:, 0])
     return choice.to(torch.uint8), codes.gather(1, index)[:, 0]
-
-
-def rotate(x: Tensor) -> None:
-    x.copy_(_rotation.rotate(x))

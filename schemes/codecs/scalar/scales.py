@@ -1,24 +1,15 @@
-"""Ways to store a group's scale.
+"""Ways to store a group's scale, some of them under an outer scale for the row or the whole matrix."""
 
-Each kind declares its tensors and decodes them to one float32 per row and group. The searched kinds also fix
-what a row's or matrix's groups share (`_frame`), and propose storable scales near ideal ones, one for each step.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from schemes.codecs.base import TensorSpec
 from schemes.errors import SchemeError
-
-
-class TensorSpec(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    # How many of the matrix's rows one entry of axis 0 covers; 0 if the tensor serves the whole matrix.
-    row_span: int = 1
 
 
 def power_of_two(exponent: Tensor) -> Tensor:
@@ -31,119 +22,106 @@ def _floor_log2(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Grouped:
+class GroupScales(ABC):
     group: int
-    _dtype: ClassVar[torch.dtype]
-    _signed: ClassVar[bool]
+    kind: ClassVar[str]
+    dtype: ClassVar[torch.dtype]
+    signed: ClassVar[bool]
 
     def __post_init__(self) -> None:
         if self.group not in (16, 32, 64, 128):
             raise SchemeError(f"a group holds 16, 32, 64 or 128 weights, not {self.group}")
 
-    def _tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        return {"weight_scale": TensorSpec(self._dtype, (rows, columns // self.group))}
+    def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        return {"weight_scale": TensorSpec(self.dtype, (rows, columns // self.group))}
 
-    def _frame(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
+    def outer(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
+        """The outer scale's tensors, from the ideal scales [N, groups] and the largest in the whole matrix."""
         return {}
+
+    def scaled(self, scales: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Applies the outer scale."""
+        return scales
+
+    def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Float32 [N, groups]."""
+        return self.scaled(tensors["weight_scale"].float(), tensors)
+
+    @abstractmethod
+    def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
+        """Storable scales [steps, N, groups] near the ideal ones."""
 
 
 @dataclass(frozen=True)
-class Float16Scales(_Grouped):
+class Float16Scales(GroupScales):
     """A signed float16 per group."""
 
-    kind: ClassVar[str] = "float16"
-    _dtype = torch.float16
-    _signed = True
+    kind = "float16"
+    dtype = torch.float16
+    signed = True
 
-    def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        return tensors["weight_scale"].float()
-
-    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
+    def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
         return (ideal * (1 + steps / 128)).half()
 
 
 @dataclass(frozen=True)
-class E8M0Scales(_Grouped):
+class E8M0Scales(GroupScales):
     """A power of two per group: byte b stands for 2 ** (b - 127)."""
 
-    kind: ClassVar[str] = "e8m0"
-    _dtype = torch.uint8
-    _signed = False
+    kind = "e8m0"
+    dtype = torch.uint8
+    signed = False
 
-    def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
+    def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         return power_of_two(tensors["weight_scale"].int() - 127)
 
-    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
+    def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
         # Byte 0 is a subnormal, which GPUs may flush, and byte 255 is NaN.
         return (_floor_log2(ideal) + 127 + steps).clamp_(1, 254).to(torch.uint8)
 
 
 @dataclass(frozen=True)
-class E4M3Scales(_Grouped):
+class E4M3Scales(GroupScales):
     """A float8 per group, divided by one float32 that fused matrices share."""
 
-    kind: ClassVar[str] = "e4m3"
-    _dtype = torch.float8_e4m3fn
-    _signed = False
+    kind = "e4m3"
+    dtype = torch.float8_e4m3fn
+    signed = False
 
-    def _tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        return super()._tensors(rows, columns) | {"weight_global_scale": TensorSpec(torch.float32, (1,), 0)}
+    def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        return super().tensors(rows, columns) | {"weight_global_scale": TensorSpec(torch.float32, (1,), 0, False)}
 
-    def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        return tensors["weight_scale"].float() / tensors["weight_global_scale"]
+    def scaled(self, scales: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        return scales / tensors["weight_global_scale"]
 
-    def _frame(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
+    def outer(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
         largest = ideal.abs().max() if largest is None else largest
         # 256 of 448 leaves the largest group six codes to search upwards.
         return {"weight_global_scale": torch.where(largest > 0, 256 / largest.clamp(min=1e-30), 1.0).view(1)}
 
-    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
-        nearest = (ideal.abs() * frame["weight_global_scale"]).clamp_(max=448).to(self._dtype).view(torch.uint8)
-        return (nearest.int() + steps).clamp_(1, 126).to(torch.uint8).view(self._dtype)
+    def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
+        nearest = (ideal.abs() * outer["weight_global_scale"]).clamp_(max=448).to(self.dtype).view(torch.uint8)
+        return (nearest.int() + steps).clamp_(1, 126).to(torch.uint8).view(self.dtype)
 
 
 @dataclass(frozen=True)
-class Int8Scales(_Grouped):
+class Int8Scales(GroupScales):
     """A signed int8 per group, times a power of two per row."""
 
-    kind: ClassVar[str] = "int8"
-    _dtype = torch.int8
-    _signed = True
+    kind = "int8"
+    dtype = torch.int8
+    signed = True
 
-    def _tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        return super()._tensors(rows, columns) | {"weight_exponent": TensorSpec(torch.int8, (rows, 1))}
+    def tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        return super().tensors(rows, columns) | {"weight_exponent": TensorSpec(torch.int8, (rows, 1), 1, False)}
 
-    def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        return tensors["weight_scale"].float() * power_of_two(tensors["weight_exponent"])
+    def scaled(self, scales: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        return scales * power_of_two(tensors["weight_exponent"])
 
-    def _frame(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
+    def outer(self, ideal: Tensor, largest: Tensor | None) -> dict[str, Tensor]:
         exponent = _floor_log2(ideal.abs().amax(-1, keepdim=True) / 127) + 1
         return {"weight_exponent": exponent.clamp_(-126, 120).to(torch.int8)}
 
-    def _propose(self, ideal: Tensor, steps: Tensor, frame: Mapping[str, Tensor]) -> Tensor:
-        mantissa = (ideal.abs() / power_of_two(frame["weight_exponent"])).floor_() + steps
+    def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
+        mantissa = (ideal.abs() / power_of_two(outer["weight_exponent"])).floor_() + steps
         return mantissa.clamp_(0, 127).copysign_(ideal).to(torch.int8)
-
-
-@dataclass(frozen=True)
-class BlockScales:
-    """A float32 per block of `rows` x `group` weights; a `group` of 0 spans the row. Edges may be ragged."""
-
-    rows: int
-    group: int
-    kind: ClassVar[str] = "block"
-
-    def __post_init__(self) -> None:
-        if self.rows < 1 or self.group < 0:
-            raise SchemeError(f"{self.rows} x {self.group} is not a block size")
-
-    def _tensors(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        shape = (-(-rows // self.rows), -(-columns // (self.group or columns)))
-        return {"weight_scale": TensorSpec(torch.float32, shape, self.rows)}
-
-    def _decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        return tensors["weight_scale"].float().repeat_interleave(self.rows, 0)[: len(tensors["weight"])]
-
-
-GroupScales = Float16Scales | E8M0Scales | E4M3Scales | Int8Scales
-Scales = GroupScales | BlockScales

@@ -39,24 +39,24 @@ class Table:
         return len(self.entries).bit_length() - 1
 
     @cached_property
-    def _codes(self) -> tuple[int, ...]:
+    def codes(self) -> tuple[int, ...]:
         """The code of each level."""
         return tuple(self.entries.index(entry) for entry in sorted(set(self.entries)))
 
     @cached_property
-    def _levels(self) -> tuple[float, ...]:
+    def levels(self) -> tuple[float, ...]:
         """The distinct values, ascending."""
-        return tuple(float(self.entries[code] * self.unit) for code in self._codes)
+        return tuple(float(self.entries[code] * self.unit) for code in self.codes)
 
     @cached_property
-    def _borders(self) -> tuple[float, ...]:
-        return tuple((a + b) / 2 for a, b in zip(self._levels, self._levels[1:], strict=False))
+    def borders(self) -> tuple[float, ...]:
+        return tuple((a + b) / 2 for a, b in zip(self.levels, self.levels[1:], strict=False))
 
     @property
-    def _range(self) -> tuple[float, float]:
-        return self._levels[0], self._levels[-1]
+    def range(self) -> tuple[float, float]:
+        return self.levels[0], self.levels[-1]
 
-    def _decode(self, packed: Tensor) -> Tensor:
+    def decode(self, packed: Tensor) -> Tensor:
         table = _on_device(self.entries, packed.device) * self.unit
         if self.bits == 4:  # A byte's two values at once, which halves the look-ups.
             pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], 1).view(torch.int64)[:, 0]
@@ -71,42 +71,21 @@ class Integers:
 
     bits: int
     kind: ClassVar[str] = "integers"
+    entries: ClassVar[tuple[int, ...]] = ()
+    unit: ClassVar[float] = 1.0
 
     def __post_init__(self) -> None:
         if self.bits not in (2, 3, 4, 5, 6, 8):
             raise SchemeError(f"integer codes have 2, 3, 4, 5, 6 or 8 bits, not {self.bits}")
 
     @property
-    def _range(self) -> tuple[float, float]:
+    def range(self) -> tuple[float, float]:
         half = 2 ** (self.bits - 1)
         return float(-half), float(half - 1)
 
-    def _decode(self, packed: Tensor) -> Tensor:
-        return unpack(packed, self.bits).float() + self._range[0]
+    def decode(self, packed: Tensor) -> Tensor:
+        return unpack(packed, self.bits).float() + self.range[0]
 
-
-@dataclass(frozen=True)
-class Float8:
-    """Each weight is one float8_e4m3fn number."""
-
-    kind: ClassVar[str] = "float8_e4m3"
-    bits: ClassVar[int] = 8
-    _range: ClassVar[tuple[float, float]] = (-448.0, 448.0)
-
-    def _decode(self, stored: Tensor) -> Tensor:
-        if stored.is_cuda or not stored.numel() or holds_nan(stored):
-            return stored.float()
-        # Torch converts float8 one element at a time on a CPU; moving the bits into a float16 vectorises.
-        bits = stored.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
-        return bits.view(torch.float16).float().mul_(256)
-
-
-def holds_nan(stored: Tensor) -> bool:
-    """For float8_e4m3fn, which torch cannot search by itself."""
-    return bool(stored.view(torch.int8).max() == 127 or stored.view(torch.uint8).max() == 255)
-
-
-Values = Table | Integers | Float8
 
 IQ4_NL = Table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 E2M1 = Table((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12), unit=0.5)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from schemes.kernels.repack import PANEL_ROWS, Format
+from schemes.codecs.base import KernelFormat
+from schemes.kernels.repack import PANEL_ROWS
 
 STEP, STAGES = 128, 2  # inputs at a time, and how many such steps are on their way
 MOST_IN_CLUSTER, MOST_SHARED_BYTES = 8, 227 << 10
@@ -29,7 +30,7 @@ class Blocks(NamedTuple):
         pieces = 1 if self.rows <= MOST_TRANSFORMED_ROWS else 4
         return 1 if self.grouped else max(1, 2 * pieces * self.across // self.rows)
 
-    def shared_bytes(self, format: Format) -> int:
+    def shared_bytes(self, format: KernelFormat) -> int:
         outputs, step = self.across * PANEL_ROWS, STEP // 2 + scale_bytes(format)
         loading = STAGES * outputs * step + 4 * self.rows * self.rounds * STEP
         return self.deep * max(loading, 4 * self.rows * (outputs + 4)) + 4 * outputs
@@ -66,7 +67,7 @@ COSTS = {
 }
 
 
-def scale_bytes(format: Format, inputs: int = STEP) -> int:
+def scale_bytes(format: KernelFormat, inputs: int = STEP) -> int:
     return inputs // format.group * (2 if format.scales == "float16" else 1)
 
 
@@ -81,7 +82,7 @@ def _microseconds(
     return waves * costs[0] + working * costs[1] + gathering
 
 
-def estimates(format: Format, rows: int, outputs: int, inputs: int, units: int) -> Iterator[tuple[float, Blocks]]:
+def estimates(format: KernelFormat, rows: int, outputs: int, inputs: int, units: int) -> Iterator[tuple[float, Blocks]]:
     """`rows` is a power of two."""
     heights = (1,) if rows <= MOST_TRANSFORMED_ROWS else (rows,) if rows <= 16 else range(max(16, rows // 4), rows + 1)
     for blocks, costs in COSTS.items():

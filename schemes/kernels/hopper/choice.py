@@ -2,8 +2,8 @@
 
 from functools import cache
 
+from schemes.codecs.base import KernelFormat
 from schemes.kernels.configs import row_class
-from schemes.kernels.repack import Format
 
 from . import blocks, tiles
 
@@ -11,7 +11,9 @@ _MOST_BLOCK_ROWS = 256
 _MOST_TILED_ROWS = 4096  # Beyond that, decoding the matrix once costs next to nothing.
 
 
-def cut_for(format: Format, rows: int, outputs: int, inputs: int, units: int) -> blocks.Blocks | tiles.Tiles | None:
+def cut_for(
+    format: KernelFormat, rows: int, outputs: int, inputs: int, units: int
+) -> blocks.Blocks | tiles.Tiles | None:
     """The cheapest by their estimates. None if decoding the whole matrix first is cheaper still."""
     if rows > _MOST_TILED_ROWS:
         return None
@@ -19,7 +21,9 @@ def cut_for(format: Format, rows: int, outputs: int, inputs: int, units: int) ->
 
 
 @cache
-def _cheapest(format: Format, rows: int, outputs: int, inputs: int, units: int) -> blocks.Blocks | tiles.Tiles | None:
+def _cheapest(
+    format: KernelFormat, rows: int, outputs: int, inputs: int, units: int
+) -> blocks.Blocks | tiles.Tiles | None:
     rivals: list[tuple[float, blocks.Blocks | tiles.Tiles | None]] = [*tiles.estimates(rows, outputs, inputs, units)]
     if rows <= _MOST_BLOCK_ROWS:
         rivals += blocks.estimates(format, row_class(rows), outputs, inputs, units)

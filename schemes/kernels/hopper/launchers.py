@@ -8,9 +8,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from schemes.codecs.base import KernelFormat
 from schemes.kernels.activation import Activation
 from schemes.kernels.device import has_warp_groups, processors, vendor
-from schemes.kernels.repack import PANEL_ROWS, Format, Packed, format_of, in_panels
+from schemes.kernels.repack import PANEL_ROWS, Packed, format_of, in_panels
 
 from . import runtime
 from .blocks import DOWN, GATE_UP, MOST_IN_CLUSTER, STAGES, STEP, Blocks, scale_bytes
@@ -61,7 +62,9 @@ def takes_experts(x: Tensor, gate_up: Packed, down: Packed, top: int, experts: i
     return few and top <= MOST_IN_CLUSTER and _takes(x, gate_up) and _takes(x, down)
 
 
-def _defined(name: str, format: Format, inputs: int, dtype: torch.dtype, rows: int, **own: object) -> runtime.Kernel:
+def _defined(
+    name: str, format: KernelFormat, inputs: int, dtype: torch.dtype, rows: int, **own: object
+) -> runtime.Kernel:
     sums, operands = rows // 2, [f"%{number}" for number in range(rows // 2 + 5)]
     constants: dict[str, object] = {
         "BFLOAT16": int(dtype == torch.bfloat16),
@@ -80,7 +83,13 @@ def _defined(name: str, format: Format, inputs: int, dtype: torch.dtype, rows: i
 
 @cache
 def _kernel(
-    format: Format, inputs: int, dtype: torch.dtype, blocks: Blocks, role: str, rotated: bool, activation: Activation
+    format: KernelFormat,
+    inputs: int,
+    dtype: torch.dtype,
+    blocks: Blocks,
+    role: str,
+    rotated: bool,
+    activation: Activation,
 ) -> runtime.Kernel:
     constants = dict(zip(("activation", "limit", "alpha", "beta"), activation, strict=True))
     constants |= {name: getattr(blocks, name) for name in ("across", "deep", "resident", "rounds", "grouped")}
@@ -89,7 +98,7 @@ def _kernel(
 
 
 @cache
-def _tiled_kernel(format: Format, inputs: int, dtype: torch.dtype, tiles: Tiles) -> runtime.Kernel:
+def _tiled_kernel(format: KernelFormat, inputs: int, dtype: torch.dtype, tiles: Tiles) -> runtime.Kernel:
     constants = {"slots": tiles.slots(format), "stages": TILED_STAGES, "shared_bytes": tiles.shared_bytes(format)}
     return _defined("tiled", format, inputs, dtype, lane_rows=2, grouped=True, **tiles._asdict(), **constants)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from schemes.kernels.repack import Format
+from schemes.codecs.base import KernelFormat
 
 from .blocks import MOST_SHARED_BYTES, STEP, scale_bytes
 
@@ -22,18 +22,18 @@ class Tiles(NamedTuple):
     def warps(self) -> int:
         return 4 * self.across * self.deep
 
-    def _weight_bytes(self, format: Format) -> int:
+    def _weight_bytes(self, format: KernelFormat) -> int:
         return self.warps * STAGES * 16 * (STEP // 2 + scale_bytes(format))
 
     @property
     def _slot_bytes(self) -> int:
         return self.deep * (2 * self.rows * STEP + 16)
 
-    def slots(self, format: Format) -> int:
+    def slots(self, format: KernelFormat) -> int:
         room = MOST_SHARED_BYTES - self._weight_bytes(format)
         return min(room // self._slot_bytes, _MOST_SLOTS)
 
-    def shared_bytes(self, format: Format) -> int:
+    def shared_bytes(self, format: KernelFormat) -> int:
         return self._weight_bytes(format) + self.slots(format) * self._slot_bytes
 
     def grid(self, rows: int, outputs: int) -> tuple[int, int, int]:

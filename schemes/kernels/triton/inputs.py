@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .hadamard import hadamard32
+from schemes.hadamard.gpu import hadamard32
+
 from .pdl import await_inputs
 
 

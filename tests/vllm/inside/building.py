@@ -75,7 +75,7 @@ def loading(case):
                 for name, old in empty.items()
                 if storage(old) not in watch.written and storage(now.get(name, old)) == storage(old)
             ]
-            # The plug-in's experts are no parameters yet, and this is where it counts them.
+            # The plug-in's matrices are no parameters yet, and this is where it counts them.
             for module, method in our_methods(model).items():
                 method.process_weights_after_loading(module)
                 ours += 1
@@ -92,8 +92,8 @@ def memory(case):
 
     with as_rank(case, 0) as config:
         model = build(config, "meta")
-        banks = [bank for method in our_methods(model).values() for bank in getattr(method, "_banks", ())]
-        tensors = [*model.parameters(), *(tensor for bank in banks for tensor in bank.tensors.values())]
+        banks = [module for module in model.modules() if hasattr(module, "staged")]
+        tensors = [*model.parameters(), *(tensor for bank in banks for tensor in bank.staged.values())]
         if config.model_config.is_hybrid:
             CpuPlatform._align_hybrid_block_size(config, CpuPlatform._find_non_ssm_backends(config)[0])
         specs = {

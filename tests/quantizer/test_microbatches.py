@@ -15,12 +15,12 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["rfa_rot", "nvfp4"])
-def test_bundles_give_the_bytes_of_single_matrices(source, tmp_path, monkeypatch, scheme):
-    sizes, encode, options = [], worker.encode_pieces, Options(importance="weights", threads=1)
-    monkeypatch.setattr(worker, "encode_pieces", lambda some, *rest: sizes.append(len(some)) or encode(some, *rest))
+def test_microbatches_give_the_bytes_of_single_matrices(source, tmp_path, monkeypatch, scheme):
+    sizes, encode, options = [], worker.encode_rows, Options(importance="weights", threads=1)
+    monkeypatch.setattr(worker, "encode_rows", lambda some, *rest: sizes.append(len(some)) or encode(some, *rest))
     together = contents(quantize(source, scheme, tmp_path / "together", options=options).output)
     assert max(sizes) > 4
-    monkeypatch.setattr(worker, "bundles", lambda batch, *_: ([unit] for unit in batch))
+    monkeypatch.setattr(worker, "microbatches", lambda batch, *_: ([unit] for unit in batch))
     assert contents(quantize(source, scheme, tmp_path / "apart", options=options).output) == together
 
 

@@ -1,0 +1,23 @@
+"""Checks parsed JSON or TOML against a type, through pydantic."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+Value = TypeVar("Value")
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def validate(kind: type[Value], raw: Any) -> Value:
+    """Raises a ValueError of one line, which names the first key that is wrong."""
+    try:
+        return _adapter(kind).validate_python(raw)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key, cause = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            raise ValueError(f"{key!r} is not a known key") from None
+        found = f", not {first['input']!r}" if first["type"] == "literal_error" else ""
+        raise ValueError(f"{key}: {cause}{found}" if key else cause) from None

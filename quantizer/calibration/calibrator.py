@@ -1,0 +1,76 @@
+"""Where a run's measurements come from: a file, or its own passes through the model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from quantizer.core.devices import parse_devices
+from quantizer.core.errors import QuantizeError
+from quantizer.core.files import write_durably
+from quantizer.core.options import Options, allocates
+from quantizer.execution.units import Unit
+from quantizer.formats.statistics import Measurements, read_measurements
+from quantizer.layerwise.runner import Runner, choose_dtype
+from quantizer.model.model import Model
+from quantizer.planning.plan import Plan
+from quantizer.writer.staging import Staging
+
+from .imatrix import read_imatrix
+from .importance import measure_importance
+from .second_pass import with_hessians
+from .sensitivity import measure_sensitivity
+from .tokens import calibration_sample
+
+
+def calibrates(options: Options) -> bool:
+    return options.calibrate or options.calibrate_text is not None
+
+
+def _load(path: Path, model: Model) -> Measurements:
+    widths = {group.layer_input_name: group.columns for group in model.groups if group.shares_layer_input}
+    return read_measurements(path, widths | {group.name: group.columns for group in model.groups})
+
+
+def given_measurements(model: Model, options: Options) -> Measurements | None:
+    """Those of --statistics or --imatrix."""
+    given = options.statistics or options.imatrix
+    if options.statistics and options.imatrix:
+        raise QuantizeError("pass --statistics or --imatrix, not both")
+    if (given or calibrates(options)) and options.importance != "auto":
+        raise QuantizeError(f"--importance {options.importance} would ignore what is measured; drop one of the two")
+    if options.save_statistics and (given or not calibrates(options)):
+        raise QuantizeError("--save-statistics needs --calibrate, without --statistics or --imatrix")
+    return (_load if options.statistics else read_imatrix)(Path(given).expanduser(), model) if given else None
+
+
+class Calibrator:
+    """Whatever can go wrong does so when it is made, before the output is touched."""
+
+    def __init__(self, model: Model, options: Options, output: Path) -> None:
+        self._model, self._allocates = model, allocates(options)
+        self._saved = path = Path(options.save_statistics).expanduser().resolve() if options.save_statistics else None
+        if path and (path.is_relative_to(output.resolve()) or not path.parent.is_dir()):
+            raise QuantizeError(f"--save-statistics {path} must lie in an existing folder outside the output")
+        if path and path.exists():  # Only an earlier statistics file of this model is replaced.
+            _load(path, model)
+        checkpoint, device = model.checkpoint, parse_devices(options.device)[0]
+        sample = calibration_sample(checkpoint.store, options.calibrate_text)
+        self._sequences, self._text = sample.sequences, sample.sequences[: sample.natural]
+        self._runner = Runner(checkpoint, device, choose_dtype(checkpoint, device, None), options.progress)
+
+    def measure(self, staging: Staging) -> Measurements:
+        """The first pass, unless an interrupted run has left its result."""
+        kept = staging.work / "statistics.safetensors"
+        if not kept.exists():
+            measured = measure_importance(self._runner, self._model, self._sequences)
+            if self._saved or self._allocates:
+                sensitivity = measure_sensitivity(self._runner, self._model, self._text, measured.importance)
+                measured = replace(measured, sensitivity=sensitivity)
+            staging.begin()
+            write_durably(kept, measured.to_bytes())
+        if self._saved:
+            write_durably(self._saved, kept.read_bytes())
+        return _load(kept, self._model)
+
+    def with_hessians(self, plan: Plan, units: list[Unit]) -> Iterator[list[Unit]]:
+        return with_hessians(self._runner, plan, self._text, units)

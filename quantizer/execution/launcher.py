@@ -1,0 +1,51 @@
+"""Picks threads, processes or a cluster."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from quantizer.core.devices import device_kind
+from quantizer.core.options import Options
+
+from .process_executor import ExecutorPool, ProcessExecutor
+from .ray_executor import Cluster
+from .resources import Budget, budgets
+from .thread_executor import Executor, ThreadExecutor
+
+_WORTH_PROCESSES = 2 * 10**9  # weights; below that, starting them takes longer than the work
+_MOST_PROCESSES = 32
+_CROWDED_WEIGHTS = 1 << 19  # Many cores budget one cache.
+
+
+def _in_pairs(budget: Budget) -> list[Budget]:
+    """Many threads in one process spend their time waiting for the GIL."""
+    count = min(-(-budget.threads // 2), _MOST_PROCESSES)
+    max_weights = min(budget.max_weights, _CROWDED_WEIGHTS)
+    return [Budget(budget.device, len(range(first, budget.threads, count)), max_weights) for first in range(count)]
+
+
+class Launcher:
+    def __init__(self, options: Options) -> None:
+        self._cluster = Cluster(options) if options.ray else None
+        self.budgets = [] if self._cluster else budgets(options)
+        kinds = sorted({device_kind(budget.device) for budget in self.budgets})
+        self.device_kind = self._cluster.device_kind if self._cluster else " + ".join(kinds)
+        # How many fused groups go through LDLQ at once. On a CPU, those of a dense layer.
+        gpus = len(self._cluster.executors if self._cluster else self.budgets)
+        self.ldlq_slots = 4 if self.device_kind == "cpu" else gpus
+
+    def start(self, sources: Mapping[str, Path], folder: Path, weights: int) -> Executor:
+        sources, folder = {file: path.absolute() for file, path in sources.items()}, folder.absolute()
+        if self._cluster:
+            return self._cluster.pool(sources, folder)
+        executors = (
+            _in_pairs(self.budgets[0])
+            if self.budgets[0].device == "cpu" and weights > _WORTH_PROCESSES
+            else self.budgets
+        )
+        if len(executors) == 1:
+            return ThreadExecutor(sources, folder, executors[0])
+        return ExecutorPool([ProcessExecutor(sources, folder, budget) for budget in executors], owned_shards=False)
+
+    def close(self) -> None:
+        if self._cluster:
+            self._cluster.close()

@@ -1,0 +1,114 @@
+"""What an output says about the run that made it."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantizer.checkpoint.checkpoint import read_manifest
+from quantizer.checkpoint.side_files import side_files
+from quantizer.core.options import Options, allocates
+from quantizer.core.results import Report
+from quantizer.core.version import VERSION
+from quantizer.formats.documents import digest
+from quantizer.formats.manifest import Run, Source, Stack
+from quantizer.formats.names import CARD, KERNELS, SOURCE_CARD
+from quantizer.planning.experts import spell
+from quantizer.planning.plan import Plan
+from quantizer.planning.recipes import FITTED
+from quantizer.publishing.card import model_card
+from quantizer.writer.wheel import build_wheel
+
+from .job import Job
+
+_MEASURED_FILES = ("calibrate_text", "statistics", "imatrix")
+_SHAPING = (
+    *("set", "exclude", "codebook", "keep_experts"),
+    *("importance", "layout", "family", "shard_size", "calibrate", "calibrate_text", "statistics", "imatrix"),
+    *("fit", "context", "sequences", "kv_dtype", "usable_memory", "target_size", "target_bits"),
+)
+
+
+def shaping_options(options: Options) -> dict[str, Any]:
+    """Those that the output depends on and that are not at their default, as JSON, with no path of this machine."""
+    names = (*_SHAPING, *(("tp", "expert_parallel") if allocates(options) else ()))
+    given = {name: value for name in names if (value := getattr(options, name)) and value != getattr(Options(), name)}
+    given |= {name: Path(given[name]).name for name in given.keys() & {"family", *_MEASURED_FILES}}
+    return dict(
+        json.loads(json.dumps(given, default=lambda value: dict(value) if isinstance(value, Mapping) else list(value)))
+    )
+
+
+def command_line(job: Job) -> str:
+    store = job.model.checkpoint.store
+    words = [
+        "quantize",
+        "--model",
+        store.repo or store.name,
+        *(["--revision", store.revision] if store.revision else []),
+    ]
+    words += [] if job.recipe is FITTED else ["--scheme", job.recipe.name]
+    for name, value in shaping_options(job.options).items():
+        flag = f"--{name.replace('_', '-')}"
+        if name == "codebook":
+            words.append(f"{flag}={','.join(map(str, value))}")
+        elif name in ("set", "exclude"):
+            words += [word for own in value for word in (flag, f"{own}={value[own]}" if name == "set" else own)]
+        else:
+            words += [flag] if value is True else [flag, spell(value) if name == "keep_experts" else str(value)]
+    return shlex.join(words)
+
+
+def identity(job: Job, plan: Plan, device_kind: str) -> dict[str, str]:
+    """What the output's bytes depend on, each under the words that name it to the user."""
+    checkpoint, files = job.model.checkpoint, filter(None, (getattr(job.options, name) for name in _MEASURED_FILES))
+    contents = [b"".join(shard.header for shard in plan.shards), *(Path(f).expanduser().read_bytes() for f in files)]
+    hashes = [hashlib.sha256(content).hexdigest() for content in contents]
+    return {
+        "the source": digest([checkpoint.store.stamp(), checkpoint.config]),
+        "an option": digest([job.recipe.name, shaping_options(job.options), plan.config, hashes]),
+        "the kind of device": device_kind,
+        "the version of nibblewise": VERSION,
+    }
+
+
+def run_record(job: Job, plan: Plan, report: Report) -> Run:
+    store = job.model.checkpoint.store
+    return Run(
+        source=Source(name=store.name, repo=store.repo, revision=store.revision),
+        layers=job.model.checkpoint.sizes.layers,
+        command=command_line(job),
+        options=shaping_options(job.options),
+        scheme=plan.recipe.name,
+        layout=report.layout,
+        output_bytes=report.output_bytes,
+        bits_per_weight=round(report.bits_per_weight, 4),
+        relative_mse=report.relative_mse,
+        roles=report.roles,
+        worst=report.worst,
+        tensor_parallel=report.tensor_parallel,
+        serve_flags=plan.fit.serve_flags,
+    )
+
+
+def accompanying_files(job: Job, plan: Plan, record: Run) -> dict[str, Path | bytes]:
+    """The source's other files, the model card and, for the plug-in, the wheel."""
+    copied = {file: job.model.checkpoint.store.path(file) for file in side_files(job.model.checkpoint)[0]}
+    if source_card := copied.pop(CARD, None):
+        copied.setdefault(SOURCE_CARD, source_card)
+    files: dict[str, Path | bytes] = {
+        **copied,
+        CARD: model_card(record, source_card.read_bytes() if source_card else None),
+    }
+    if plan.layout.needs_plugin:
+        name, wheel = build_wheel()
+        files[f"{KERNELS}/{name}"] = wheel
+    return files
+
+
+def all_stacks(plan: Plan) -> dict[str, Stack]:
+    """With those that an earlier run cut, if the source is an output of ours."""
+    earlier = read_manifest(plan.model.checkpoint.store)
+    return {**(earlier.stacks if earlier else {}), **plan.conversion.stacks}

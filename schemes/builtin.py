@@ -1,0 +1,78 @@
+"""The built-in schemes."""
+
+from dataclasses import replace
+
+from .codecs.fp8 import BlockScales, Float8
+from .codecs.scalar.codec import Search
+from .codecs.scalar.scales import E4M3Scales, E8M0Scales, Float16Scales, Int8Scales
+from .codecs.scalar.values import E2M1, IQ4_NL, Integers, Table
+from .scheme import Scheme
+
+# Placed by greedy search on Gaussian, heavy-tailed and real weights.
+_TARGETS = (-1.06, -1.01, -0.96, -0.84, 0.8, 0.96, 1.01, 1.07)
+
+FP8_BLOCK = Scheme("fp8_block", Float8(), BlockScales(128, 128), summary="E4M3 values, a scale per 128 x 128")
+FP8_CHANNEL = Scheme(
+    "fp8_channel", Float8(), BlockScales(1, 0), summary="E4M3 values, a scale per row", aliases=("ptpc_fp8",)
+)
+MXFP4 = Scheme(
+    "mxfp4",
+    E2M1,
+    E8M0Scales(32),
+    search=Search(steps=(0, 1, 2)),
+    summary="OCP MXFP4: E2M1 values, a power-of-two scale per 32",
+)
+NVFP4 = Scheme(
+    "nvfp4",
+    E2M1,
+    E4M3Scales(16),
+    search=Search(steps=(0, -2, -1, 1, 2, 3, 4, 5, 6)),
+    summary="NVFP4: E2M1 values, an E4M3 scale per 16",
+)
+MXFP4_16 = Scheme(
+    "mxfp4_16",
+    IQ4_NL,
+    Float16Scales(16),
+    search=Search(_TARGETS),
+    summary="IQ4_NL table, a signed float16 scale per 16",
+)
+RFA = Scheme(
+    "rfa",
+    IQ4_NL,
+    Int8Scales(16),
+    search=Search(_TARGETS, steps=(0, 1)),
+    summary="IQ4_NL table, a signed int8 scale per 16",
+    aliases=("rfp458",),
+)
+
+
+def _rotated(base: Scheme) -> Scheme:
+    summary = f"{base.name}, balanced and rotated"
+    return replace(base, name=f"{base.name}_rot", rotated=True, summary=summary, aliases=())
+
+
+def _rfi(values: Table | Integers, search: Search, kind: str) -> Scheme:
+    summary = f"{kind}, a signed int8 scale per 32, balanced and rotated"
+    return Scheme(f"rfi{values.bits}", values, Int8Scales(32), rotated=True, search=search, summary=summary)
+
+
+BUILT_IN = (
+    *(FP8_BLOCK, FP8_CHANNEL, MXFP4, NVFP4, MXFP4_16, RFA),
+    *map(_rotated, (MXFP4, MXFP4_16, RFA)),
+    # Rotated weights are nearly Gaussian, so these were fitted to Gaussian ones: the tables by alternating the
+    # search with least squares, the targets greedily.
+    _rfi(
+        Table((-127, -44, 18, 90)),
+        Search((-1.66, -1.46, -1.32, -1.12, -0.98, 1.48, 1.76, 1.98), steps=(0, 1)),
+        "fitted table",
+    ),
+    _rfi(
+        Table((-127, -79, -47, -20, 5, 31, 61, 101)),
+        Search((-1.28, -1.2, -1.12, -1.06, -0.96, -0.9, 1.08, 1.22), steps=(0, 1)),
+        "fitted table",
+    ),
+    _rfi(IQ4_NL, Search((-1.08, -1.02, -0.96, -0.86, -0.8, 0.96, 1.02, 1.08), steps=(0, 1)), "IQ4_NL table"),
+    _rfi(Integers(5), Search(steps=(0, -4, -2, 2, 4, 6, 8, 11)), "integers"),
+    _rfi(Integers(6), Search(steps=(0, -2, -1, 1, 2, 3, 4, 5)), "integers"),
+    _rfi(Integers(8), Search(steps=(0, 1, 2, 3, 4)), "integers"),
+)

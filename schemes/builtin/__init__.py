@@ -1,1 +1,0 @@
-"""One file per kind of scheme. Each lists its schemes in `SCHEMES`."""

@@ -1,0 +1,105 @@
+"""Invertible linear maps that make a matrix easier to quantize, on its input or its output features."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .backends import Backend, implementation
+from .codecs.base import Hints
+from .hadamard.reference import ROTATION, rotate
+from .importance import balance_for
+
+
+class Transform(ABC):
+    """Subclass it as a frozen dataclass. It maps each run of `size` features by itself, under one stored vector [F].
+
+    On the input side `x` is the matrix, and on the output side its transpose.
+    """
+
+    kind: ClassVar[str]
+    size: int
+    dtype: ClassVar[torch.dtype] = torch.float16  # of the vector
+    in_kernels: ClassVar[bool] = False
+
+    @abstractmethod
+    def fit(self, importance: Tensor, power: Tensor) -> Tensor:
+        """The vector, from each feature's importance and its weights' sum of squares, both float32 [F].
+
+        On the output side it sees some of the rows at a time, so a run's entries must follow from that run alone.
+        """
+
+    @abstractmethod
+    def forward(self, x: Tensor, vector: Tensor) -> Tensor:
+        """From weights [rows, F] to what the codec stores."""
+
+    @abstractmethod
+    def inverse(self, x: Tensor, vector: Tensor) -> Tensor:
+        """And back. In plain torch, since it is part of the format's specification."""
+
+    def forward_(self, x: Tensor, vector: Tensor, backend: Backend) -> None:
+        x.copy_(self.forward(x, vector))
+
+    def inverse_(self, x: Tensor, vector: Tensor, backend: Backend) -> None:
+        x.copy_(self.inverse(x, vector))
+
+    def _blocks(self, apply: Callable[[Tensor, Tensor], Tensor], vector: Tensor) -> Tensor:
+        """[runs, size, size]: the blocks on the diagonal of the map's matrix."""
+        units = torch.eye(self.size, device=vector.device).repeat(1, len(vector) // self.size)
+        return apply(units, vector).unflatten(1, (-1, self.size)).transpose(0, 1)
+
+    def hints(self, hints: Hints, vector: Tensor) -> Hints:
+        """For the transformed weights."""
+        importance = self._blocks(self.inverse, vector).square() @ hints.importance.view(-1, self.size, 1)
+        gain = self._blocks(self.forward, vector).abs().sum(1).max()
+        return hints._replace(importance=importance.flatten(), amax=None if hints.amax is None else hints.amax * gain)
+
+    def hessian(self, hessian: Tensor, vector: Tensor, backend: Backend) -> Tensor:
+        """[K, K] of the transformed inputs."""
+        blocks = self._blocks(self.inverse, vector)
+        for _ in range(2):
+            hessian = (blocks @ hessian.reshape(len(blocks), self.size, -1)).flatten(0, 1).T
+        return hessian
+
+
+@dataclass(frozen=True)
+class BalancedHadamard(Transform):
+    """Multiplies each feature by its balancing factor, then rotates."""
+
+    kind = "balanced_hadamard"
+    size = ROTATION
+    in_kernels = True
+
+    def fit(self, importance: Tensor, power: Tensor) -> Tensor:
+        return balance_for(importance, power)
+
+    def forward(self, x: Tensor, vector: Tensor) -> Tensor:
+        return rotate(x * vector.float())
+
+    def inverse(self, x: Tensor, vector: Tensor) -> Tensor:
+        return rotate(x) / vector.float()
+
+    def forward_(self, x: Tensor, vector: Tensor, backend: Backend) -> None:
+        _rotate_(x.mul_(vector.float()), backend)
+
+    def inverse_(self, x: Tensor, vector: Tensor, backend: Backend) -> None:
+        _rotate_(x, backend).div_(vector.float())
+
+    def hints(self, hints: Hints, vector: Tensor) -> Hints:
+        factors = vector.float()
+        # Rotation spreads each input's energy evenly over its run.
+        importance = (hints.importance / factors.square()).view(-1, self.size).mean(1).repeat_interleave(self.size)
+        amax = None if hints.amax is None else hints.amax * factors.max() * self.size**0.5
+        return hints._replace(importance=importance, amax=amax)
+
+    def hessian(self, hessian: Tensor, vector: Tensor, backend: Backend) -> Tensor:
+        factors = vector.float()
+        return _rotate_(_rotate_(hessian / factors / factors[:, None], backend).T.contiguous(), backend)
+
+
+def _rotate_(x: Tensor, backend: Backend) -> Tensor:
+    implementation("schemes.hadamard", backend).rotate_(x)
+    return x
