@@ -3,13 +3,12 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainValidator
 
 from .rules import RegistryError, Rule, compile_pattern, parse_rule
 from .schema import validate
@@ -18,47 +17,43 @@ FORMAT_VERSION = 1
 ENTRY_POINT_GROUP = "nibblewise.families"
 _BUILT_IN = Path(__file__).parent / "families"
 _RULE_TABLES = ("layer", "mtp_layer", "vision_layer", "model")
+_INHERITED = ("refuses", "norm_offset", "least_expert_share", "mtp_continues_layers")
 
-Rules = tuple[tuple[re.Pattern[str], Rule], ...]
+_Spellings = tuple[Annotated[str, Field(min_length=1)], ...]
+_Rules = tuple[tuple[re.Pattern[str], Rule], ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Family:
+def _rules(table: Any) -> _Rules:
+    rules: list[tuple[re.Pattern[str], Rule]] = []
+    for pattern, value in validate(dict[str, Any], table).items():
+        try:
+            rules.append((compile_pattern(pattern), parse_rule(value, len(rules))))
+        except ValueError as error:
+            raise ValueError(f"in the rule for {pattern!r} (names with dots need quotes), {error}") from None
+    return tuple(rules)
+
+
+Rules = Annotated[_Rules, PlainValidator(_rules)]
+
+
+class Family(BaseModel, frozen=True, extra="forbid"):
+    """The keys of a family file."""
+
     name: str
     title: str = ""
     model_types: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()
-    models: Mapping[str, str] = field(default_factory=dict)  # short name -> Hub id
-    prefixes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # stack -> its spellings
-    refuses: Mapping[str, str] = field(default_factory=dict)  # layout -> why its loader cannot serve it
+    models: dict[str, str] = {}  # short name -> Hub id
+    prefixes: dict[Annotated[str, Field(pattern="^(layers|mtp|vision)$")], _Spellings] = {}  # by stack
+    refuses: dict[str, str] = {}  # layout -> why its loader cannot serve it
     norm_offset: int = 0
     least_expert_share: int = 0  # the width that stock vLLM pads one rank's share of an expert to
     mtp_continues_layers: bool = False
     layer: Rules = ()
-    layer_with: Mapping[str, Rules] = field(default_factory=dict)
+    layer_with: dict[str, Rules] = {}
     mtp_layer: Rules = ()
     vision_layer: Rules = ()
     model: Rules = ()
-
-
-class _File(BaseModel, extra="forbid"):
-    format_version: int = FORMAT_VERSION
-    name: str = ""
-    title: str = ""
-    extends: str | None = None
-    model_types: tuple[str, ...] = ()
-    architectures: tuple[str, ...] = ()
-    models: dict[str, str] = {}
-    prefixes: dict[Literal["layers", "mtp", "vision"], list[Annotated[str, Field(min_length=1)]]] = {}
-    refuses: dict[str, str] = {}
-    norm_offset: int = 0
-    least_expert_share: int = 0
-    mtp_continues_layers: bool = False
-    layer: dict[str, Any] = {}
-    layer_with: dict[str, dict[str, Any]] = {}
-    mtp_layer: dict[str, Any] = {}
-    vision_layer: dict[str, Any] = {}
-    model: dict[str, Any] = {}
 
 
 def load_family(path: Path) -> Family:
@@ -69,29 +64,15 @@ def load_family(path: Path) -> Family:
 
 
 def _build(raw: dict[str, Any], default_name: str) -> Family:
-    version = raw.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise RegistryError(f"format_version {version!r} is unknown to this version of nibblewise")
-    file = validate(_File, raw)
-    base = Family("") if file.extends is None else built_in(file.extends)
-    prefixes = dict(base.prefixes)
-    for stack, spellings in file.prefixes.items():
-        prefixes[stack] = tuple(dict.fromkeys([*spellings, *prefixes.get(stack, ())]))
-    own = {key: getattr(file, key) for key in (*file.model_fields_set, "model_types", "architectures", "models")}
-    own |= {key: _rules(getattr(file, key)) + getattr(base, key) for key in _RULE_TABLES}
-    own["layer_with"] = {**base.layer_with, **{marker: _rules(table) for marker, table in file.layer_with.items()}}
-    own = {"name": default_name, "title": default_name, **own, "prefixes": prefixes}
-    return replace(base, **{key: value for key, value in own.items() if key not in ("format_version", "extends")})
-
-
-def _rules(table: Mapping[str, Any]) -> Rules:
-    rules: list[tuple[re.Pattern[str], Rule]] = []
-    for pattern, value in table.items():
-        try:
-            rules.append((compile_pattern(pattern), parse_rule(value, len(rules))))
-        except ValueError as error:
-            raise RegistryError(f"in the rule for {pattern!r} (names with dots need quotes), {error}") from None
-    return tuple(rules)
+    if (version := raw.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ValueError(f"format_version {version!r} is unknown to this version of nibblewise")
+    base = built_in(raw.pop("extends")) if "extends" in raw else Family(name="")
+    inherited = {key: getattr(base, key) for key in _INHERITED}
+    own = validate(Family, {"name": default_name, "title": default_name, **inherited, **raw})
+    merged = {key: getattr(own, key) + getattr(base, key) for key in _RULE_TABLES}
+    prefixes = {s: tuple(dict.fromkeys(names + base.prefixes.get(s, ()))) for s, names in own.prefixes.items()}
+    merged |= {"prefixes": base.prefixes | prefixes, "layer_with": base.layer_with | own.layer_with}
+    return own.model_copy(update=merged)
 
 
 @cache

@@ -2,39 +2,38 @@
 
 from pathlib import Path
 
-from .core.errors import QuantizeError, user_errors
-from .core.options import Options
-from .core.results import Perplexity, Report, Verification
+from .core import Options, Perplexity, QuantizeError, Report, Verification, user_errors
 
 
+@user_errors()
 def plan(
     model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
 ) -> Report:
     """What `quantize` would do, from the headers alone. Writes nothing."""
-    with user_errors():
-        from .pipeline.stages import dry_run
+    from .pipeline.stages import dry_run
 
-        return dry_run(model, scheme, output, options or Options())
+    return dry_run(model, scheme, output, options or Options())
 
 
+@user_errors()
 def quantize(
     model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
 ) -> Report:
     """Quantizes a folder, a Hub id or a short name into `output`, by default `<model>-<scheme>`."""
-    with user_errors():
-        from .pipeline.stages import run
+    from .pipeline.stages import run
 
-        return run(model, scheme, output, options or Options())
+    return run(model, scheme, output, options or Options())
 
 
+@user_errors()
 def verify(folder: str | Path, source: str | Path | None = None, *, device: str | None = None) -> Verification:
     """Checks a checkpoint against itself and, if given, against its source. Damage is returned, not raised."""
-    with user_errors():
-        from .verification import verify_folder
+    from .verification import verify_folder
 
-        return verify_folder(Path(folder).expanduser(), source, device)
+    return verify_folder(Path(folder).expanduser(), source, device)
 
 
+@user_errors()
 def dequantize(
     model: str | Path,
     output: str | Path,
@@ -44,12 +43,12 @@ def dequantize(
     progress: bool = False,
 ) -> Path:
     """Writes a plain checkpoint, with the source's names and layout, in `dtype` or else the source's."""
-    with user_errors():
-        from .commands.dequantize import run
+    from .commands.dequantize import run
 
-        return run(model, Path(output).expanduser(), dtype, overwrite, progress)
+    return run(model, Path(output).expanduser(), dtype, overwrite, progress)
 
 
+@user_errors()
 def perplexity(
     model: str | Path | None = None,
     base: str | Path | None = None,
@@ -64,24 +63,23 @@ def perplexity(
     progress: bool = False,
 ) -> Perplexity:
     """Perplexity by llama.cpp's protocol and, with a `base`, the KL divergence from it."""
-    with user_errors():
-        from .commands import perplexity as job
+    from .commands import perplexity as job
 
-        card = job.check_recordable(model) if record else None
-        if server is not None and base is None:
-            result = job.measure_server(server, model, text, chunks, context, progress)
-        elif server is None and model is not None:
-            result = job.measure(model, base, text, chunks, context, device, dtype, progress)
-        else:
-            raise QuantizeError("pass --model, or --server without --base: a server gives no full distributions")
-        if card:
-            job.record(card, result, text, context)
-        return result
+    card = job.check_recordable(model) if record else None
+    if server is not None and base is None:
+        result = job.measure_server(server, model, text, chunks, context, progress)
+    elif server is None and model is not None:
+        result = job.measure(model, base, text, chunks, context, device, dtype, progress)
+    else:
+        raise QuantizeError("pass --model, or --server without --base: a server gives no full distributions")
+    if card:
+        job.record(card, result, text, context)
+    return result
 
 
+@user_errors()
 def push(folder: str | Path, repo: str, *, private: bool = False, overwrite: bool = False) -> str:
     """Verifies an output, uploads it to the Hub repository `ORG/NAME`, and returns its address."""
-    with user_errors():
-        from .publishing.push import push_folder
+    from .publishing.push import push_folder
 
-        return push_folder(Path(folder).expanduser(), repo, private, overwrite)
+    return push_folder(Path(folder).expanduser(), repo, private, overwrite)

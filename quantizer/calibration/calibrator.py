@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from quantizer.core import Options, QuantizeError, allocates, write_durably
 from quantizer.core.devices import parse_devices
-from quantizer.core.errors import QuantizeError
-from quantizer.core.files import write_durably
-from quantizer.core.options import Options, allocates
-from quantizer.execution.units import Unit
-from quantizer.formats.statistics import Measurements, read_measurements
-from quantizer.layerwise.runner import Runner, choose_dtype
-from quantizer.model.model import Model
-from quantizer.planning.plan import Plan
-from quantizer.writer.staging import Staging
+from quantizer.execution import Unit
+from quantizer.formats import Measurements, read_measurements
+from quantizer.layerwise import Runner, choose_dtype
+from quantizer.model import Model
+from quantizer.planning import Plan
+from quantizer.writer import Staging
 
 from .imatrix import read_imatrix
 from .importance import measure_importance

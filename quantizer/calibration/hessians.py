@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantizer.model.model import Group
+from quantizer.model import Group
 
 from .probe import Probe
 

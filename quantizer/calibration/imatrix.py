@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_registry.quirks import llama_cpp_names
-from quantizer.core.errors import QuantizeError
-from quantizer.formats.statistics import Measurements
-from quantizer.model.model import Group, Model
+from model_registry import llama_cpp_names
+from quantizer.core import QuantizeError
+from quantizer.formats import Measurements
+from quantizer.model import Group, Model
 
 from .importance import expert_importance, normalized
 

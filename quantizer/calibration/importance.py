@@ -7,10 +7,10 @@ from contextlib import closing
 import torch
 from torch import Tensor, nn
 
-from quantizer.core.errors import QuantizeError
-from quantizer.formats.statistics import Measurements
-from quantizer.layerwise.runner import Runner
-from quantizer.model.model import Group, Model
+from quantizer.core import QuantizeError
+from quantizer.formats import Measurements
+from quantizer.layerwise import Runner
+from quantizer.model import Group, Model
 
 from .probe import Probe, Visit, groups_by_layer
 

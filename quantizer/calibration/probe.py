@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from quantizer.core.errors import QuantizeError
-from quantizer.layerwise.runner import replaced_forward
-from quantizer.layerwise.skeleton import Skeleton
-from quantizer.model.model import Group, Model
+from quantizer.core import QuantizeError
+from quantizer.layerwise import Skeleton, replaced_forward
+from quantizer.model import Group, Model
 
 
 class Visit(NamedTuple):

@@ -6,13 +6,11 @@ from contextlib import closing
 
 from torch import Tensor
 
-from quantizer.checkpoint.reader import Reader
-from quantizer.execution.statistics import Hessian, StatisticsCache
-from quantizer.execution.units import Unit
-from quantizer.layerwise.runner import Runner
-from quantizer.model.model import Group
-from quantizer.planning.plan import Plan
-from quantizer.planning.tasks import Convert
+from quantizer.checkpoint import Reader
+from quantizer.execution import Hessian, StatisticsCache, Unit
+from quantizer.layerwise import Runner
+from quantizer.model import Group
+from quantizer.planning import Convert, Plan
 
 from .hessians import Hessians
 from .probe import Probe, groups_by_layer

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from quantizer.core.progress import progress_bar
-from quantizer.layerwise.runner import LayerCall, Runner, replaced_forward
-from quantizer.model.model import Group, Model
+from quantizer.core import progress_bar
+from quantizer.layerwise import LayerCall, Runner, replaced_forward
+from quantizer.model import Group, Model
 from schemes.importance import balance_for
 
 from .probe import Probe, Visit, groups_by_layer

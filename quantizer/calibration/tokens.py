@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from quantizer.checkpoint.store import Store
-from quantizer.core.errors import QuantizeError
-from quantizer.layerwise.text import WIKITEXT_SHA256, Tokenizer, clean_text
+from quantizer.checkpoint import Store
+from quantizer.core import QuantizeError
+from quantizer.layerwise import WIKITEXT_SHA256, Tokenizer, clean_text
 
 CONTEXT = 512
 SEQUENCES, RANDOM_SEQUENCES, MOST_SEQUENCES = 64, 16, 128

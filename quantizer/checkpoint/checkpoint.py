@@ -8,13 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from model_registry.config import ModelConfig
-from model_registry.family import hub_id
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import natural_key, some
-from quantizer.formats.documents import parse_json
-from quantizer.formats.manifest import Manifest, parse_manifest
-from quantizer.formats.names import CONFIG, INDEX, MANIFEST
+from model_registry import ModelConfig, hub_id
+from quantizer.core import QuantizeError, natural_key, some
+from quantizer.formats import CONFIG, INDEX, MANIFEST, Manifest, parse_json, parse_manifest
 
 from .detection import resolve
 from .header import MAX_JSON_BYTES, Stored, read_header

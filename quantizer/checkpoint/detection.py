@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from quantizer.core.errors import QuantizeError
-from quantizer.formats.plugin_config import PLUGIN_METHOD, plugin_suffix, read_plugin_config
+from quantizer.core import QuantizeError
+from quantizer.formats import PLUGIN_METHOD, plugin_suffix, read_plugin_config
 from schemes import Scheme
 from schemes.builtin import MXFP4, NVFP4
 
-from .encodings import Affine, Encoding, OtherFloat8, Packed, ScaledFloat8
+from .encodings import Affine, Encoding, Packed, ScaledFloat8
 from .header import DTYPE_NAMES, DTYPES, FLOATS, Stored
 from .mlx import undo_conversion
 from .tensors import Logical
@@ -197,7 +197,7 @@ def _float8_encoding(dtype: str, scale_dtype: str, rows: int, group: int) -> Enc
     label = {(0, 0): "FP8 per tensor", (1, 0): "FP8 per row"}.get((rows, group), f"FP8 {rows}x{group}")
     if (rows, group, scale_dtype) == (1, 32, "U8"):
         label = "MXFP8"
-    return (ScaledFloat8 if dtype == "F8_E4M3" else OtherFloat8)(label, 8, rows, group)
+    return ScaledFloat8(label, 8, rows, group, dtype == "F8_E4M3")
 
 
 def _mlx_bits(module: str, width: int, groups: int, config: Mapping[str, Any]) -> int:

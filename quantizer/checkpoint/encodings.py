@@ -81,6 +81,7 @@ class ScaledFloat8(Encoding):
 
     rows: int
     group: int
+    e4m3: bool  # else E5M2 or AMD's variant, which no scheme holds
 
     @cached_property
     def _format(self) -> Scheme:
@@ -88,7 +89,7 @@ class ScaledFloat8(Encoding):
 
     @cached_property
     def scheme(self) -> Scheme | None:
-        return next((known for known in (FP8_BLOCK, FP8_CHANNEL) if known == self._format), None)
+        return next((known for known in (FP8_BLOCK, FP8_CHANNEL) if self.e4m3 and known == self._format), None)
 
     @property
     def row_alignment(self) -> int:
@@ -104,15 +105,6 @@ class ScaledFloat8(Encoding):
 
     def decode(self, tensors: Tensors) -> Tensor:
         return self._format.decode(self.as_scheme(tensors))
-
-
-@dataclass(frozen=True)
-class OtherFloat8(ScaledFloat8):
-    """E5M2 or AMD's E4M3 variant, which no scheme holds."""
-
-    @cached_property
-    def scheme(self) -> None:
-        return None
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from quantizer.core.errors import QuantizeError
-from quantizer.formats.documents import parse_json, refuse_lfs_pointer
+from quantizer.core import QuantizeError
+from quantizer.formats import parse_json, refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 MAX_JSON_BYTES = 256 << 20

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, hf_hub_download, hf_hub_url, try_to_load_from
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, validate_repo_id
 
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 
 from .hub_calls import Unreachable, hub_call
 from .store import Folder, Store, read_range

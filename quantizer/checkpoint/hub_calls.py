@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from huggingface_hub import errors
 
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 
 Result = TypeVar("Result")
 ATTEMPTS = 4

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from model_registry.quirks import MLX_SHIFTED, MLX_TURNED
+from model_registry import MLX_SHIFTED, MLX_TURNED
 
 from .encodings import Encoding, Tensors
 from .tensors import Logical

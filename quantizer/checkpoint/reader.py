@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.files import OpenFiles, Placed, transfer
+from quantizer.core import OpenFiles, Placed, QuantizeError, transfer
 
 from .header import DTYPES, Stored
 from .tensors import Logical, Matrix

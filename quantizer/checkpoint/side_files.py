@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from quantizer.formats.names import CONFIG, INDEX, KERNELS, MANIFEST, TUNING
+from quantizer.formats import CONFIG, INDEX, KERNELS, MANIFEST, TUNING
 
 from .checkpoint import PICKLES, Checkpoint
 from .store import VERSION_CONTROL

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from quantizer.core.errors import QuantizeError
-from quantizer.formats.manifest import Stack
+from quantizer.core import QuantizeError
+from quantizer.formats import Stack
 
 from .reader import matrices_of
 from .tensors import Logical, Matrix
@@ -29,7 +29,7 @@ class Restored(NamedTuple):
     """A tensor of the unquantized checkpoint: one logical tensor, or the matrices that it was cut into."""
 
     shape: tuple[int, ...]
-    pieces: list[Logical]
+    tensors: list[Logical]
     transposed: bool = False
 
     @classmethod
@@ -40,21 +40,21 @@ class Restored(NamedTuple):
 
     def matrices(self) -> list[Matrix]:
         """In the order of the tensor's elements."""
-        return [matrix for piece in self.pieces for matrix in matrices_of(piece)]
+        return [matrix for tensor in self.tensors for matrix in matrices_of(tensor)]
 
 
 def restore(tensors: Mapping[str, Logical], stacks: Mapping[str, Stack]) -> dict[str, Restored]:
     left, restored = dict(tensors), {}
     for name, stack in stacks.items():
         try:
-            pieces = [
+            cut = [
                 left.pop(part.replace("{E}", str(expert)) + ".weight")
                 for expert in range(stack.experts)
                 for part in stack.parts
             ]
         except KeyError as error:
             raise QuantizeError(f"{error.args[0]} is missing; `quantize verify` lists all the damage") from None
-        rows, columns = pieces[0].shape[0] * len(stack.parts), pieces[0].shape[1]
+        rows, columns = cut[0].shape[0] * len(stack.parts), cut[0].shape[1]
         shape = (stack.experts, *((columns, rows) if stack.transposed else (rows, columns)))
-        restored[name] = Restored(shape, pieces, stack.transposed)
+        restored[name] = Restored(shape, cut, stack.transposed)
     return restored | {name: Restored.of(tensor) for name, tensor in left.items()}

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 
 VERSION_CONTROL = (".git", ".hg", ".svn", ".cache", ".huggingface", ".partial")
 

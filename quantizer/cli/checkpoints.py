@@ -5,12 +5,13 @@ from pathlib import Path
 import click
 
 from quantizer import api
-from quantizer.core.errors import QuantizeError, user_errors
+from quantizer.core import QuantizeError, user_errors
 
+from .main import main
 from .summary import worst_lines
 
 
-@click.command()
+@main.command()
 @click.argument("folder", metavar="DIR")
 @click.option("--source", metavar="MODEL", help="Also measure the errors against this model.")
 @click.option("--device", metavar="cpu|cuda[:N]", help="[default: the GPU if there is one]")
@@ -26,7 +27,7 @@ def verify(folder: str, source: str | None, device: str | None) -> None:
         click.echo("\n".join([f"Relative MSE against the source: {result.relative_mse}", *worst_lines(result.worst)]))
 
 
-@click.command()
+@main.command()
 @click.argument("model", metavar="DIR")
 @click.option("--output", required=True, metavar="DIR")
 @click.option("--dtype", metavar="bfloat16|float16|float32", help="[default: the source's]")
@@ -36,7 +37,7 @@ def dequantize(model: str, output: str, dtype: str | None, overwrite: bool) -> N
     click.echo(f"Wrote {api.dequantize(model, output, dtype=dtype, overwrite=overwrite, progress=True)}")
 
 
-@click.command()
+@main.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("repo", metavar="ORG/NAME")
 @click.option("--private", is_flag=True, help="Create a private repository.")
@@ -46,7 +47,7 @@ def push(folder: str, repo: str, private: bool, overwrite: bool) -> None:
     click.echo(f"Pushed to {api.push(folder, repo, private=private, overwrite=overwrite)}")
 
 
-@click.command()
+@main.command()
 @click.option("--model", required=True, metavar="DIR", help="An output in the plug-in layout.")
 @click.option("--tp", type=click.IntRange(1), default=1, metavar="N", show_default=True)
 @click.option("--expert-parallel", is_flag=True, help="Experts stay whole.")

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import log
+from quantizer.core import QuantizeError, log
 
 INTERRUPTED = 130
 

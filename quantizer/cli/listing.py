@@ -2,16 +2,17 @@
 
 import click
 
-from quantizer.core.errors import user_errors
-from quantizer.core.messages import table
+from quantizer.core import table, user_errors
+
+from .main import main
 
 
-@click.command("list")
+@main.command("list")
 def list_command() -> None:
     """Show the schemes, recipes and model families."""
-    from model_registry.family import all_families
+    from model_registry import all_families
     from quantizer.layouts import LAYOUTS
-    from quantizer.planning.recipes import all_recipes
+    from quantizer.planning import all_recipes
     from schemes import all_schemes
 
     with user_errors():
@@ -30,7 +31,7 @@ def list_command() -> None:
     click.echo(table([("FAMILY", "", "SHORT NAMES"), *families]))
 
 
-@click.command()
+@main.command()
 @click.argument("model")
 @click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
 @click.option("--family", metavar="FILE", help="Apply this description.")
@@ -40,9 +41,9 @@ def list_command() -> None:
 def inspect(model: str, revision: str | None, family: str | None, draft: bool) -> None:
     """Show a model's tensors with their shapes, formats and roles."""
     with user_errors():
-        from quantizer.checkpoint.checkpoint import open_checkpoint
+        from quantizer.checkpoint import open_checkpoint
         from quantizer.commands import inspect as job
-        from quantizer.model.model import read_model
+        from quantizer.model import read_model
 
         if draft and family:
             raise click.UsageError("--draft starts from the built-in rules; drop --family.")

@@ -8,9 +8,7 @@ from typing import Any
 import click
 
 from quantizer import api
-from quantizer.core.errors import QuantizeError
-from quantizer.core.options import Options
-from quantizer.core.version import VERSION
+from quantizer.core import VERSION, Options, QuantizeError
 
 from .group import Commands
 from .summary import report_json, report_text

@@ -7,10 +7,12 @@ from typing import Any
 import click
 
 from quantizer import api
-from quantizer.core.messages import table
+from quantizer.core import table
+
+from .main import main
 
 
-@click.command()
+@main.command()
 @click.option("--model", metavar="MODEL", help="A source or a quantized checkpoint.")
 @click.option("--base", metavar="MODEL", help="Also measure the KL divergence from this model.")
 @click.option("--server", metavar="URL", help="Measure a running vLLM instead.")

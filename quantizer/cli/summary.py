@@ -6,8 +6,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from quantizer.core.messages import size, some, table
-from quantizer.core.results import Report, TensorChoice
+from quantizer.core import Report, TensorChoice, size, some, table
 
 
 def report_json(report: Report) -> dict[str, Any]:

@@ -4,26 +4,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from quantizer.checkpoint.header import FLOATS
-from quantizer.checkpoint.reader import matrices_of
-from quantizer.checkpoint.side_files import side_files
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import natural_key, parse_size
-from quantizer.core.options import Options
-from quantizer.core.version import VERSION
-from quantizer.execution.launcher import Launcher
-from quantizer.execution.scheduler import Scheduler
-from quantizer.execution.units import cut_units
-from quantizer.formats.documents import digest
-from quantizer.formats.manifest import Run
-from quantizer.formats.names import CARD, SOURCE_CARD
-from quantizer.model.plain import plain_tensors, with_quantization
-from quantizer.planning.conversion import decode_tasks
-from quantizer.planning.tasks import Convert, Slot, Task, copy_of, place
+from quantizer.checkpoint import FLOATS, Checkpoint, matrices_of, open_checkpoint, side_files
+from quantizer.core import VERSION, Options, QuantizeError, natural_key, parse_size
+from quantizer.execution import Launcher, Scheduler, cut_units
+from quantizer.formats import CARD, SOURCE_CARD, Run, digest
+from quantizer.model import plain_tensors, with_quantization
+from quantizer.planning import Convert, Slot, Task, copy_of, decode_tasks, place
 from quantizer.verification import require_intact
-from quantizer.writer.finish import write_side_files
-from quantizer.writer.staging import Staging, check_output
+from quantizer.writer import Staging, check_output, write_side_files
 
 DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
@@ -65,7 +53,7 @@ def _usual_dtype(checkpoint: Checkpoint) -> str:
 
 def _tasks(checkpoint: Checkpoint, dtype: str, widen: bool) -> Iterator[Task]:
     for name, restored in sorted(plain_tensors(checkpoint).items(), key=lambda pair: natural_key(pair[0])):
-        tensor = restored.pieces[0]
+        tensor = restored.tensors[0]
         if tensor.name != name or not tensor.is_plain:
             yield from decode_tasks(name, restored, dtype)
         elif widen and tensor.encoding.label in ("BF16", "F16") and tensor.weights:

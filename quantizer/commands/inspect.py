@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 
-from model_registry.draft import draft_family
-from model_registry.patterns import compress
-from quantizer.core.messages import table
-from quantizer.model.model import Model
+from model_registry import compress, draft_family
+from quantizer.core import table
+from quantizer.model import Model
 
 
 def describe(model: Model) -> str:

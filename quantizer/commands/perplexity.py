@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from quantizer.checkpoint.checkpoint import open_checkpoint, open_store
+from quantizer.checkpoint import open_checkpoint, open_store
+from quantizer.core import Perplexity, QuantizeError, write_durably
 from quantizer.core.devices import parse_devices
-from quantizer.core.errors import QuantizeError
-from quantizer.core.files import write_durably
-from quantizer.core.results import Perplexity
-from quantizer.evaluation.scoring import run_pass, score
-from quantizer.evaluation.server import Server
-from quantizer.formats.names import CARD, MANIFEST
-from quantizer.layerwise.runner import Runner, choose_dtype
-from quantizer.layerwise.text import text_chunks
+from quantizer.evaluation import Server, run_pass, score
+from quantizer.formats import CARD, MANIFEST
+from quantizer.layerwise import Runner, choose_dtype, text_chunks
 from quantizer.publishing.card import with_perplexity
 from quantizer.verification import require_intact
 

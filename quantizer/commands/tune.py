@@ -3,15 +3,11 @@
 import os
 from pathlib import Path
 
-from quantizer.checkpoint.checkpoint import open_checkpoint
-from quantizer.checkpoint.detection import quantization_config
+from quantizer.checkpoint import open_checkpoint, quantization_config
+from quantizer.core import QuantizeError, progress_bar
 from quantizer.core.devices import parse_devices
-from quantizer.core.errors import QuantizeError
-from quantizer.core.progress import progress_bar
-from quantizer.formats.names import TUNING
-from quantizer.formats.plugin_config import PLUGIN_METHOD
-from quantizer.formats.tuning import add_tuning, read_tuning
-from quantizer.model.model import read_model
+from quantizer.formats import PLUGIN_METHOD, TUNING, add_tuning, read_tuning
+from quantizer.model import read_model
 from quantizer.tuning.shapes import shapes_of
 from schemes.kernels.device import uses_triton
 
@@ -19,7 +15,7 @@ from schemes.kernels.device import uses_triton
 def run(
     folder: Path, tp: int, expert_parallel: bool, device: str | None, most_rows: int, family: str | None
 ) -> tuple[Path, int]:
-    """The file, and how many products were tuned."""
+    """The file, and how many GEMMs were tuned."""
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise QuantizeError(f"{folder} must be a folder that can be written: the tuning is saved in it")
     checkpoint = open_checkpoint(folder)

@@ -16,7 +16,7 @@ class BadWeights(QuantizeError):
 @contextmanager
 def user_errors() -> Iterator[None]:
     """Turns what the lower packages and the system raise into a QuantizeError."""
-    from model_registry.rules import RegistryError
+    from model_registry import RegistryError
     from schemes import SchemeError
 
     try:

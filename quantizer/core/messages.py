@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from model_registry.patterns import compress
+from model_registry import compress
 
 from .errors import QuantizeError
 

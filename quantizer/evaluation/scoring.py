@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.results import Perplexity
-from quantizer.layerwise.runner import Runner
+from quantizer.core import Perplexity, QuantizeError
+from quantizer.layerwise import Runner
 
 _POSITIONS = 256  # whose logits are held at once
 

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.progress import progress_bar
-from quantizer.core.results import Perplexity
+from quantizer.core import Perplexity, QuantizeError, progress_bar
 
 from .scoring import scored_targets, summarise
 

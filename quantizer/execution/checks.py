@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from quantizer.checkpoint.reader import Reader, row_runs
-from quantizer.checkpoint.tensors import Matrix
-from quantizer.core.errors import BadWeights
+from quantizer.checkpoint import Matrix, Reader, row_runs
+from quantizer.core import BadWeights
 from schemes.codecs.fp8 import holds_nan
 
 

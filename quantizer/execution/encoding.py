@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantizer.checkpoint.reader import Reader
-from quantizer.checkpoint.tensors import Matrix
-from quantizer.writer.shard_writer import as_bytes
+from quantizer.checkpoint import Matrix, Reader
+from quantizer.writer import as_bytes
 from schemes import Scheme
 from schemes.encoding import Statistics, encode
 from schemes.ldlq import BlockLDL

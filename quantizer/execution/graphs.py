@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantizer.checkpoint.reader import Arena
+from quantizer.checkpoint import Arena
 
 Work = Callable[[Mapping[Hashable, Tensor]], Mapping[Hashable, Tensor]]
 

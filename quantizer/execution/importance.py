@@ -1,13 +1,13 @@
-"""Chooses the statistics that guide each matrix's search."""
+"""Chooses where each matrix's importance, input vector and amax come from."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 
 from torch import Tensor
 
-from quantizer.core.errors import QuantizeError
-from quantizer.model.model import Group, Model
-from quantizer.planning.plan import Plan
+from quantizer.core import QuantizeError
+from quantizer.model import Group, Model
+from quantizer.planning import Plan
 from schemes import Scheme, Transform
 
 from .norms import Norms
@@ -61,15 +61,17 @@ class _Chooser:
         return LazyStatistics(own or shared, self._vector(group, transform, shared) if transform else None, amax)
 
     def _measurement(self, name: str) -> Statistic | None:
-        return Known(f"measured {name}", self._measured[name]) if name in self._measured else None
+        return Known(f"measured {name}", values=self._measured[name]) if name in self._measured else None
 
     def _vector(self, group: Group, transform: Transform, importance: Statistic | None) -> InputVector:
         if not group.shares_layer_input:
-            return InputVector(f"vector {group.name}", transform, group.matrices, importance)
+            return InputVector(f"vector {group.name}", group.matrices, importance, transform=transform)
         if (key := (group.layer_input_name, transform)) not in self._layer_vectors:
             # Chosen by name, so that sharding cannot change the sample.
             sample = tuple(m for expert in self._expert_inputs[key[0]][:_SAMPLED_EXPERTS] for m in expert.matrices)
-            self._layer_vectors[key] = InputVector(f"vector {key}", transform, sample, importance, _SAMPLED_ROWS)
+            self._layer_vectors[key] = InputVector(
+                f"vector {key}", sample, importance, _SAMPLED_ROWS, transform=transform
+            )
         return self._layer_vectors[key]
 
     def _from_weights(self, group: Group) -> Statistic | None:
@@ -91,5 +93,5 @@ class _Chooser:
 
     def _norm_gain(self, group: Group) -> Known | None:
         if (norm := self._norms.before(group)) and norm.name not in self._after_norms:
-            self._after_norms[norm.name] = Known(norm.name, self._norms.importance(norm))
+            self._after_norms[norm.name] = Known(norm.name, values=self._norms.importance(norm))
         return self._after_norms[norm.name] if norm else None

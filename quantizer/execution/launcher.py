@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from quantizer.core import Options
 from quantizer.core.devices import device_kind
-from quantizer.core.options import Options
 
 from .process_executor import ExecutorPool, ProcessExecutor
 from .ray_executor import Cluster

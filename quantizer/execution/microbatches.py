@@ -5,8 +5,8 @@ Every read, write and GPU call releases the GIL, and getting it back takes longe
 
 from collections.abc import Iterator
 
-from quantizer.checkpoint.reader import aligned
-from quantizer.planning.tasks import Convert
+from quantizer.checkpoint import aligned
+from quantizer.planning import Convert
 
 from .graphs import GraphStream
 from .units import Unit

@@ -5,11 +5,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from model_registry.rules import FEED_FORWARD
-from quantizer.checkpoint.header import DTYPES
-from quantizer.checkpoint.tensors import Logical
-from quantizer.core.errors import BadWeights
-from quantizer.model.model import Group, Model
+from model_registry import FEED_FORWARD
+from quantizer.checkpoint import DTYPES, Logical
+from quantizer.core import BadWeights
+from quantizer.model import Group, Model
 
 from .checks import has_non_finite
 

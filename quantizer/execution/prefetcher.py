@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
 
-from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.checkpoint import Checkpoint
 from quantizer.checkpoint.hub import HubStore
 
 from .units import Unit

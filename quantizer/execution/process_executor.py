@@ -14,9 +14,8 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Protocol
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import log
-from quantizer.writer.journal import UnitResult
+from quantizer.core import QuantizeError, log
+from quantizer.writer import UnitResult
 
 from .resources import Budget
 from .thread_executor import ThreadExecutor

@@ -7,12 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from quantizer.core import VERSION, Options, QuantizeError, sync_file
 from quantizer.core.devices import device_kind
-from quantizer.core.errors import QuantizeError
-from quantizer.core.files import sync_file
-from quantizer.core.options import Options
-from quantizer.core.version import VERSION
-from quantizer.writer.journal import UnitResult
+from quantizer.writer import UnitResult
 
 from .process_executor import ExecutorLost, ExecutorPool, ProcessExecutor
 from .resources import budgets

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
+from quantizer.core import Options, QuantizeError, log, parse_size, size
 from quantizer.core.devices import cpu_count, parse_devices
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import log, parse_size, size
-from quantizer.core.options import Options
 
 from .units import UNIT_WEIGHTS
 

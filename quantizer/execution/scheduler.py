@@ -6,13 +6,10 @@ from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
-from quantizer.checkpoint.checkpoint import Checkpoint
-from quantizer.core.messages import log
-from quantizer.core.progress import progress_bar
-from quantizer.planning.tasks import Shard
-from quantizer.writer.journal import UnitResult
-from quantizer.writer.shards import open_shards
-from quantizer.writer.staging import Staging
+from quantizer.checkpoint import Checkpoint
+from quantizer.core import log, progress_bar
+from quantizer.planning import Shard
+from quantizer.writer import Staging, UnitResult, open_shards
 
 from .launcher import Launcher
 from .prefetcher import Prefetcher

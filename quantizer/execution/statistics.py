@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantizer.checkpoint.reader import Reader, row_runs
-from quantizer.checkpoint.tensors import Matrix
+from quantizer.checkpoint import Matrix, Reader, row_runs
 from schemes import Transform
 from schemes.encoding import Statistics
 from schemes.importance import floored
@@ -28,10 +27,12 @@ _CACHED = 512
 @dataclass(frozen=True, eq=False)
 class Statistic(ABC):
     key: str
+    matrices: tuple[Matrix, ...] = ()
+    importance: "Statistic | None" = None  # of their inputs
 
-    @property
+    @cached_property
     def files(self) -> set[str]:
-        return set()
+        return set().union(*(part.files for part in (*self.matrices, self.importance) if part))
 
     @abstractmethod
     def compute(self, reader: Reader, cache: "StatisticsCache") -> Tensor: ...
@@ -73,19 +74,8 @@ def _reduced(
         yield result
 
 
-def _files(matrices: tuple[Matrix, ...], *statistics: Statistic | None) -> set[str]:
-    return set().union(*(part.files for part in (*matrices, *statistics) if part))
-
-
-@dataclass(frozen=True, eq=False)
 class Amax(Statistic):
     """The largest magnitude among fused matrices."""
-
-    matrices: tuple[Matrix, ...]
-
-    @property
-    def files(self) -> set[str]:
-        return _files(self.matrices)
 
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
         each = [amax for matrix in self.matrices for amax in _reduced(reader, matrix, lambda x: x.abs_().max())]
@@ -96,7 +86,7 @@ class Amax(Statistic):
 class Known(Statistic):
     """Importance that needs no reading: it was measured, or comes from a norm."""
 
-    values: Tensor
+    values: Tensor = field(kw_only=True)
 
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
         return floored(self.values.to(reader.device, torch.float32))
@@ -106,18 +96,12 @@ class Known(Statistic):
 class OutputPower(Statistic):
     """The importance of what these matrices' rows produce, multiplied together: gate and up, or value."""
 
-    matrices: tuple[Matrix, ...]
-    inputs: Statistic | None
     # Each run of `head` rows feeds `repeat` heads of the next matrix.
     head: int = 1
     repeat: int = 1
 
-    @property
-    def files(self) -> set[str]:
-        return _files(self.matrices, self.inputs)
-
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
-        inputs = cache.get(self.inputs, reader) if self.inputs else 1.0
+        inputs = cache.get(self.importance, reader) if self.importance else 1.0
         powers = [
             torch.cat(list(_reduced(reader, m, lambda x: x.square_().mul_(inputs).sum(1)))) for m in self.matrices
         ]
@@ -129,14 +113,8 @@ class OutputPower(Statistic):
 class InputVector(Statistic):
     """The input transform's vector for matrices that budget an input, from their first `rows` rows."""
 
-    transform: Transform
-    matrices: tuple[Matrix, ...]
-    importance: Statistic | None
+    transform: Transform = field(kw_only=True)
     rows: int | None = None
-
-    @cached_property
-    def files(self) -> set[str]:
-        return _files(self.matrices, self.importance)
 
     def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
         sums = [s for m in self.matrices for s in _reduced(reader, m, lambda x: x.square_().sum(0), self.rows)]
@@ -154,7 +132,7 @@ class LazyStatistics(NamedTuple):
 
     @property
     def files(self) -> set[str]:
-        return _files((), *self)
+        return set().union(*(statistic.files for statistic in self if statistic))
 
     def resolve(self, reader: Reader, cache: StatisticsCache) -> Statistics:
         return Statistics(*(cache.get(statistic, reader) if statistic else None for statistic in self))

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from quantizer.writer.journal import UnitResult
+from quantizer.writer import UnitResult
 
 from .graphs import GraphStream
 from .resources import Budget

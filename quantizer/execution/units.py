@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from quantizer.checkpoint.reader import row_runs
-from quantizer.planning.tasks import Convert, Copy, Shard, Task
+from quantizer.checkpoint import row_runs
+from quantizer.planning import Convert, Copy, Shard, Task
 
 from .statistics import Hessian, LazyStatistics
 

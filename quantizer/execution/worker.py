@@ -10,13 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from quantizer.checkpoint.header import DTYPES
-from quantizer.checkpoint.reader import CPU, Reader
-from quantizer.core.errors import BadWeights, QuantizeError
-from quantizer.core.files import OpenFiles
-from quantizer.planning.tasks import Convert, Copy
-from quantizer.writer.journal import UnitResult
-from quantizer.writer.shard_writer import ShardWriter, Write, as_bytes
+from quantizer.checkpoint import CPU, DTYPES, Reader
+from quantizer.core import BadWeights, OpenFiles, QuantizeError
+from quantizer.planning import Convert, Copy
+from quantizer.writer import ShardWriter, UnitResult, Write, as_bytes
 from schemes import Scheme
 from schemes.encoding import Statistics, factorize
 

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from model_registry.schema import validate
-from quantizer.core.errors import QuantizeError
+from model_registry import validate
+from quantizer.core import QuantizeError
 
 Document = TypeVar("Document")
 
@@ -14,11 +15,7 @@ Document = TypeVar("Document")
 def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"{key} appears twice")
-            seen.add(key)
+        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]} appears twice")
     return result
 
 

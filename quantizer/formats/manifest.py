@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BaseModel
 
-from quantizer.core.results import RoleSummary
+from quantizer.core import RoleSummary
 
 from .documents import checked, json_bytes
 from .names import MANIFEST

@@ -6,9 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from model_registry.patterns import compress, expand
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import some
+from model_registry import compress, expand
+from quantizer.core import QuantizeError, some
 from schemes import Scheme
 from schemes.builtin import FP8_BLOCK
 from schemes.description import describe, from_description

@@ -10,7 +10,7 @@ import safetensors.torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 
 from .documents import checked, parse_json
 

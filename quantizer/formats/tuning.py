@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import AfterValidator, BaseModel
 
-from quantizer.core.files import write_durably
+from quantizer.core import write_durably
 from schemes.kernels.configs import Config
 
 from .documents import checked, json_bytes, parse_json

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantizer.checkpoint.checkpoint import Checkpoint
-from quantizer.core.errors import QuantizeError
-from quantizer.core.progress import progress_bar
+from quantizer.checkpoint import Checkpoint
+from quantizer.core import QuantizeError, progress_bar
 
 from .skeleton import Skeleton
 

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model_registry.quirks import TRANSFORMERS_WRAPPERS
-from quantizer.checkpoint.checkpoint import Checkpoint
-from quantizer.checkpoint.reader import Reader
-from quantizer.checkpoint.stacks import Restored
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import natural_key, some
-from quantizer.model.plain import plain_tensors, with_quantization
+from model_registry import TRANSFORMERS_WRAPPERS
+from quantizer.checkpoint import Checkpoint, Reader, Restored
+from quantizer.core import QuantizeError, natural_key, some
+from quantizer.model import plain_tensors, with_quantization
 
 
 def _emptied(_module: nn.Module, _name: str, value: Tensor) -> Any:
@@ -127,8 +124,8 @@ class Skeleton:
         return list(values)
 
     def _read(self, restored: Restored, dtype: torch.dtype) -> Tensor:
-        if len(restored.pieces) == 1 and not restored.transposed:
-            return self._reader.whole(restored.pieces[0], dtype)
+        if len(restored.tensors) == 1 and not restored.transposed:
+            return self._reader.whole(restored.tensors[0], dtype)
         matrices = restored.matrices()
         out = torch.empty(len(matrices), matrices[0].rows, matrices[0].columns, dtype=dtype, device=self.device)
         for target, matrix in zip(out, matrices, strict=True):

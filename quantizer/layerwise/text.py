@@ -11,10 +11,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from quantizer.checkpoint.checkpoint import read_json
+from quantizer.checkpoint import Store, read_json
 from quantizer.checkpoint.hub_calls import hub_call
-from quantizer.checkpoint.store import Store
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 
 # The copy of WikiText-2 raw (Merity et al., 2016; CC BY-SA) that llama.cpp's own script fetches.
 WIKITEXT_REPO, WIKITEXT_ARCHIVE = "ggml-org/ci", "wikitext-2-raw-v1.zip"

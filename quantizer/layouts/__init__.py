@@ -2,9 +2,8 @@
 
 from collections.abc import Collection
 
-from quantizer.core.errors import QuantizeError
-from quantizer.model.assignment import Assignment
-from quantizer.model.model import Model
+from quantizer.core import QuantizeError
+from quantizer.model import Assignment, Model
 from schemes import get_scheme
 from schemes.catalog import spelling_key
 
@@ -12,8 +11,6 @@ from .base import Layout
 from .compressed_tensors import CompressedTensors
 from .plugin import Plugin
 from .quark import Quark
-
-__all__ = ["LAYOUTS", "Layout", "choose_layout", "layout_to_fit"]
 
 # In the order of preference. The last is reached only where a family's loader refuses the others.
 LAYOUTS: tuple[Layout, ...] = (CompressedTensors(), Plugin(), Quark())

@@ -5,9 +5,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
-from quantizer.core.messages import size
-from quantizer.model.assignment import Assignment, Schemes
-from quantizer.model.model import Group, Model
+from quantizer.core import size
+from quantizer.model import Assignment, Group, Model, Schemes
 from schemes import Scheme
 from schemes.builtin import FP8_BLOCK
 

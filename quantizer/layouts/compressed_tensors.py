@@ -3,9 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from model_registry.classifier import Target
-from quantizer.model.assignment import Assignment
-from quantizer.model.model import Model
+from model_registry import Target
+from quantizer.model import Assignment, Model
 from schemes import Scheme
 from schemes.builtin import FP8_BLOCK, FP8_CHANNEL, MXFP4, NVFP4
 

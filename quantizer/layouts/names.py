@@ -4,9 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from model_registry.classifier import Target, module_name
-from quantizer.model.assignment import Assignment
-from quantizer.model.model import Model
+from model_registry import Target, module_name
+from quantizer.model import Assignment, Model
 
 
 def _entry(pattern: str) -> str:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from quantizer.formats.plugin_config import ServerNames, plugin_entry, plugin_suffix
-from quantizer.model.assignment import Assignment
-from quantizer.model.model import Model
+from quantizer.formats import ServerNames, plugin_entry, plugin_suffix
+from quantizer.model import Assignment, Model
 from schemes import Scheme
 
 from .base import Layout
@@ -14,12 +13,10 @@ from .base import Layout
 class Plugin(Layout):
     name = "plugin"
     needs_plugin = True
+    suffix = staticmethod(plugin_suffix)
 
     def serves(self, scheme: Scheme) -> bool:
         return True
-
-    def suffix(self, scheme: Scheme, suffix: str) -> str:
-        return plugin_suffix(scheme, suffix)
 
     def config(self, model: Model, assignment: Assignment) -> dict[str, Any]:
         modules: dict[Scheme, list[str]] = defaultdict(list)

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from quantizer.model.assignment import Assignment
-from quantizer.model.model import Group, Model
+from quantizer.model import Assignment, Group, Model
 from schemes import Scheme
 from schemes.builtin import FP8_BLOCK, MXFP4
 

@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 
-from model_registry.classifier import Target
-from model_registry.kv_cache import Workload, layer_cache_bytes
-from model_registry.rules import ATTENTION
-from quantizer.core.errors import QuantizeError
+from model_registry import ATTENTION, Target, Workload, layer_cache_bytes
+from quantizer.core import QuantizeError
 
 from .model import Model
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from model_registry.patterns import ranges
-from quantizer.core.messages import some
+from model_registry import ranges
+from quantizer.core import some
 
 from .model import Model
 

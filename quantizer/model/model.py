@@ -6,16 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from model_registry.classifier import Classifier, Target, module_name
-from model_registry.family import Family, built_in, find_family, load_family
-from model_registry.quirks import MLX_TURNED
-from quantizer.checkpoint.checkpoint import Checkpoint
-from quantizer.checkpoint.header import FLOATS
-from quantizer.checkpoint.mlx import is_mlx
-from quantizer.checkpoint.stacks import split
-from quantizer.checkpoint.tensors import Logical, Matrix
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import natural_key, some
+from model_registry import MLX_TURNED, Classifier, Family, Target, built_in, find_family, load_family, module_name
+from quantizer.checkpoint import FLOATS, Checkpoint, Logical, Matrix, is_mlx, split
+from quantizer.core import QuantizeError, natural_key, some
 from schemes import Scheme
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 from schemes import Scheme
 
 from .model import Group, Model

@@ -3,10 +3,8 @@
 import copy
 from typing import Any
 
-from model_registry.classifier import Classifier, module_name
-from model_registry.family import built_in, find_family
-from quantizer.checkpoint.checkpoint import Checkpoint, read_manifest
-from quantizer.checkpoint.stacks import Restored, restore
+from model_registry import Classifier, built_in, find_family, module_name
+from quantizer.checkpoint import Checkpoint, Restored, read_manifest, restore
 
 
 def plain_tensors(checkpoint: Checkpoint) -> dict[str, Restored]:

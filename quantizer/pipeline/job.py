@@ -6,16 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantizer.calibration.calibrator import given_measurements
-from quantizer.checkpoint.checkpoint import open_checkpoint
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import log
-from quantizer.core.options import Options, allocates
-from quantizer.execution.importance import check_importance
-from quantizer.formats.statistics import Measurements
-from quantizer.model.model import Model, read_model
-from quantizer.planning.plan import Plan, make_plan
-from quantizer.planning.recipes import FITTED, Recipe, get_recipe
+from quantizer.calibration import given_measurements
+from quantizer.checkpoint import open_checkpoint
+from quantizer.core import Options, QuantizeError, allocates, log
+from quantizer.execution import check_importance
+from quantizer.formats import Measurements
+from quantizer.model import Model, read_model
+from quantizer.planning import FITTED, Plan, Recipe, get_recipe, make_plan
 
 _NEEDS = {"private": "push", "context": "fit", "sequences": "fit", "kv_dtype": "fit", "usable_memory": "fit"}
 

@@ -7,19 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantizer.checkpoint.checkpoint import read_manifest
-from quantizer.checkpoint.side_files import side_files
-from quantizer.core.options import Options, allocates
-from quantizer.core.results import Report
-from quantizer.core.version import VERSION
-from quantizer.formats.documents import digest
-from quantizer.formats.manifest import Run, Source, Stack
-from quantizer.formats.names import CARD, KERNELS, SOURCE_CARD
-from quantizer.planning.experts import spell
-from quantizer.planning.plan import Plan
-from quantizer.planning.recipes import FITTED
+from quantizer.checkpoint import read_manifest, side_files
+from quantizer.core import VERSION, Options, Report, allocates
+from quantizer.formats import CARD, KERNELS, SOURCE_CARD, Run, Source, Stack, digest
+from quantizer.planning import FITTED, Plan, spell
 from quantizer.publishing.card import model_card
-from quantizer.writer.wheel import build_wheel
+from quantizer.writer import build_wheel
 
 from .job import Job
 

@@ -3,17 +3,15 @@
 import shlex
 from collections.abc import Iterable
 
-from model_registry.rules import ROLES
-from quantizer.checkpoint.side_files import side_files
-from quantizer.core.messages import log, some
-from quantizer.core.results import Report, RoleSummary
-from quantizer.execution.units import Unit
-from quantizer.formats.names import KERNELS
-from quantizer.model.parallel import parallel_flags
-from quantizer.planning.plan import Plan
-from quantizer.planning.tasks import Convert
+from model_registry import ROLES
+from quantizer.checkpoint import side_files
+from quantizer.core import Report, RoleSummary, log, some
+from quantizer.execution import Unit
+from quantizer.formats import KERNELS
+from quantizer.model import parallel_flags
+from quantizer.planning import Convert, Plan
 from quantizer.verification.errors import Errors, error_limit
-from quantizer.writer.journal import UnitResult
+from quantizer.writer import UnitResult
 
 from .job import Job
 

@@ -3,17 +3,12 @@
 from contextlib import closing
 from pathlib import Path
 
-from quantizer.calibration.calibrator import Calibrator, calibrates
-from quantizer.core.options import Options
-from quantizer.core.results import Report
-from quantizer.execution.importance import choose_statistics
-from quantizer.execution.launcher import Launcher
-from quantizer.execution.scheduler import Scheduler
-from quantizer.execution.units import cut_units
-from quantizer.planning.plan import Plan
+from quantizer.calibration import Calibrator, calibrates
+from quantizer.core import Options, Report
+from quantizer.execution import Launcher, Scheduler, choose_statistics, cut_units
+from quantizer.planning import Plan
 from quantizer.publishing.push import check_destination, push_folder
-from quantizer.writer.finish import write_side_files
-from quantizer.writer.staging import Staging, check_output
+from quantizer.writer import Staging, check_output, write_side_files
 
 from .job import Job, open_job, plan_job
 from .record import accompanying_files, all_stacks, command_line, identity, run_record

@@ -6,13 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from model_registry.classifier import Target, module_name
-from model_registry.rules import FEED_FORWARD, ROLES
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import some
-from quantizer.core.options import Options
-from quantizer.model.assignment import Assignment, Schemes
-from quantizer.model.model import Group, Member, Model
+from model_registry import FEED_FORWARD, ROLES, Target, module_name
+from quantizer.core import Options, QuantizeError, some
+from quantizer.model import Assignment, Group, Member, Model, Schemes
 from schemes import IQ4_NL, Scheme, get_scheme
 
 from .recipes import Recipe, with_codebook

@@ -5,15 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from quantizer.checkpoint.header import DTYPE_NAMES, FLOATS
-from quantizer.checkpoint.stacks import Restored
-from quantizer.checkpoint.tensors import Logical, Matrix
-from quantizer.core.messages import some
-from quantizer.core.results import TensorChoice
-from quantizer.formats.manifest import Stack
+from quantizer.checkpoint import DTYPE_NAMES, FLOATS, Logical, Matrix, Restored
+from quantizer.core import TensorChoice, some
+from quantizer.formats import Stack
 from quantizer.layouts import Layout
-from quantizer.model.assignment import Assignment, Schemes
-from quantizer.model.model import Group, Model
+from quantizer.model import Assignment, Group, Model, Schemes
 from schemes import Scheme
 
 from .tasks import Convert, Slot, Task, copy_of

@@ -3,10 +3,8 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import size
-from quantizer.model.assignment import Assignment
-from quantizer.model.model import Group, Model
+from quantizer.core import QuantizeError, size
+from quantizer.model import Assignment, Group, Model
 
 Expert = tuple[int, int]  # layer, number
 

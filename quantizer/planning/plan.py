@@ -3,16 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import parse_size, some
-from quantizer.core.options import Options, allocates
-from quantizer.formats.statistics import Measurements
+from quantizer.core import Options, QuantizeError, allocates, parse_size, some
+from quantizer.formats import Measurements
 from quantizer.layouts import Layout, choose_layout, layout_to_fit
-from quantizer.model.assignment import Assignment
-from quantizer.model.gaps import find_gaps
-from quantizer.model.model import Model
-from quantizer.model.parallel import Splits
-from quantizer.model.plain import with_quantization
+from quantizer.model import Assignment, Model, Splits, find_gaps, with_quantization
 
 from .choices import check_shapes, choose_schemes
 from .conversion import Conversion, conversion_notes, convert

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from model_registry.rules import ATTENTION, FEED_FORWARD
-from quantizer.core.errors import QuantizeError
+from model_registry import ATTENTION, FEED_FORWARD
+from quantizer.core import QuantizeError
 from schemes import IQ4_NL, Scheme, SchemeError, Search, Table, get_scheme
 from schemes.catalog import spelling_key
 

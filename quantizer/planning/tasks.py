@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from quantizer.checkpoint.header import DTYPES, Stored
-from quantizer.checkpoint.tensors import Matrix
-from quantizer.core.errors import QuantizeError
+from quantizer.checkpoint import DTYPES, Matrix, Stored
+from quantizer.core import QuantizeError
 from schemes import Scheme
 
 # Keeps each header far below the safetensors library's limit.

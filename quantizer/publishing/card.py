@@ -5,10 +5,9 @@ from typing import Any
 
 import yaml
 
-from model_registry.family import hub_id
-from quantizer.core.messages import size
-from quantizer.formats.manifest import Run
-from quantizer.formats.names import KERNELS, SOURCE_CARD
+from model_registry import hub_id
+from quantizer.core import size
+from quantizer.formats import KERNELS, SOURCE_CARD, Run
 
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag")
 _BEGIN, _END = "<!-- perplexity -->", "<!-- end of perplexity -->"

@@ -6,15 +6,11 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
-from quantizer.checkpoint.checkpoint import read_manifest
+from quantizer.checkpoint import Folder, read_manifest
 from quantizer.checkpoint.hub import parse_reference
 from quantizer.checkpoint.hub_calls import hub_call
-from quantizer.checkpoint.store import Folder
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import log, some
-from quantizer.formats.documents import parse_json
-from quantizer.formats.manifest import Manifest, parse_manifest
-from quantizer.formats.names import CARD, CONFIG, MANIFEST, TUNING
+from quantizer.core import QuantizeError, log, some
+from quantizer.formats import CARD, CONFIG, MANIFEST, TUNING, Manifest, parse_json, parse_manifest
 from quantizer.verification import verify_folder
 
 _ATTRIBUTES = ".gitattributes"

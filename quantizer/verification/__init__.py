@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint, read_manifest
+from quantizer.checkpoint import Checkpoint, open_checkpoint, read_manifest
+from quantizer.core import QuantizeError, Verification
 from quantizer.core.devices import parse_devices
-from quantizer.core.errors import QuantizeError
-from quantizer.core.results import Verification
-from quantizer.formats.manifest import Source
-from quantizer.formats.names import MANIFEST
+from quantizer.formats import MANIFEST, Source
 
 from .checksums import check_files, check_shards
 from .comparison import compare

@@ -2,12 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from quantizer.checkpoint.checkpoint import Checkpoint
+from quantizer.checkpoint import Checkpoint
+from quantizer.core import some
 from quantizer.core.devices import cpu_count
-from quantizer.core.messages import some
-from quantizer.formats.manifest import Manifest, unpack_checksums
-from quantizer.formats.names import CARD, CONFIG, INDEX
-from quantizer.writer.checksums import file_checksum
+from quantizer.formats import CARD, CONFIG, INDEX, Manifest, unpack_checksums
+from quantizer.writer import file_checksum
 
 # People adjust these on purpose; what in them bears on the weights is checked by its meaning.
 _SETTINGS = (CONFIG, INDEX, "generation_config.json", "tokenizer_config.json", "chat_template.jinja")

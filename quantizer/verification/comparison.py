@@ -6,14 +6,11 @@ from functools import partial
 
 import torch
 
-from quantizer.checkpoint.checkpoint import Checkpoint
-from quantizer.checkpoint.reader import Reader, row_runs
-from quantizer.checkpoint.stacks import Restored, split
-from quantizer.checkpoint.tensors import Logical, Matrix
-from quantizer.core.messages import some
-from quantizer.formats.manifest import Manifest, Run
-from quantizer.model.plain import plain_tensors
-from quantizer.writer.checksums import file_checksum
+from quantizer.checkpoint import Checkpoint, Logical, Matrix, Reader, Restored, row_runs, split
+from quantizer.core import some
+from quantizer.formats import Manifest, Run
+from quantizer.model import plain_tensors
+from quantizer.writer import file_checksum
 
 from .errors import Errors, error_limit
 
@@ -40,7 +37,7 @@ def compare(
     changed: list[str] = []
     far: list[str] = []
     for name, restored in ours.items():
-        mine, original = restored.pieces[0], theirs[name].pieces[0]
+        mine, original = restored.tensors[0], theirs[name].tensors[0]
         if mine.name == original.name == name and mine.is_plain and original.is_plain:
             changed += [] if _same_values(mine, original, readers) else [name]
             continue
@@ -85,9 +82,9 @@ def _pairs(after: Restored, before: Restored) -> Iterator[tuple[Matrix, Matrix]]
     turned = after.transposed or before.transposed
 
     def matrices(side: Restored) -> list[Matrix]:
-        if len(side.pieces) > 1 or len(side.pieces[0].shape) != 3:
+        if len(side.tensors) > 1 or len(side.tensors[0].shape) != 3:
             return side.matrices()
-        stack = side.pieces[0]
+        stack = side.tensors[0]
         return split(stack, [f"{stack.name}[{{E}}]"] * (count // stack.shape[0]), turned)
 
     return zip(matrices(after), matrices(before), strict=True)

@@ -4,17 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from model_registry.classifier import module_name
-from model_registry.patterns import expand
-from quantizer.checkpoint.checkpoint import Checkpoint
-from quantizer.checkpoint.detection import quantization_config
-from quantizer.core.messages import some
-from quantizer.formats.documents import digest
-from quantizer.formats.manifest import Manifest
-from quantizer.formats.names import INDEX
-from quantizer.formats.plugin_config import PLUGIN_METHOD, read_plugin_config
-from quantizer.model.gaps import find_gaps
-from quantizer.model.model import read_model
+from model_registry import expand, module_name
+from quantizer.checkpoint import Checkpoint, quantization_config
+from quantizer.core import some
+from quantizer.formats import INDEX, PLUGIN_METHOD, Manifest, digest, read_plugin_config
+from quantizer.model import find_gaps, read_model
 
 
 def check_structure(checkpoint: Checkpoint, manifest: Manifest | None) -> list[str]:

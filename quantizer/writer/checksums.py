@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from quantizer.core.crc import crc32, join
-from quantizer.formats.manifest import ShardChecksums, pack_checksums
-from quantizer.planning.tasks import Shard
+from quantizer.core import crc32, join
+from quantizer.formats import ShardChecksums, pack_checksums
+from quantizer.planning import Shard
 
 from .journal import UnitResult
 from .shard_writer import Span

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from model_registry.patterns import compress
-from quantizer.core.files import sync_file
-from quantizer.core.version import VERSION
-from quantizer.formats.documents import digest, json_bytes
+from model_registry import compress
+from quantizer.core import VERSION, sync_file
+from quantizer.formats import CONFIG, INDEX, MANIFEST, digest, json_bytes
 from quantizer.formats.manifest import FORMAT_VERSION, Manifest, Run, Stack
-from quantizer.formats.names import CONFIG, INDEX, MANIFEST
-from quantizer.planning.tasks import Shard
+from quantizer.planning import Shard
 
 from .checksums import file_checksum, shard_checksums
 from .journal import UnitResult

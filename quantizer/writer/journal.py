@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantizer.core.files import sync_file
+from quantizer.core import sync_file
 
 from .shard_writer import Span
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantizer.core.crc import crc32
-from quantizer.core.files import OpenFiles, transfer
+from quantizer.core import OpenFiles, crc32, transfer
 
 Span = tuple[int, int, int]  # offset, length and CRC-32
 

@@ -4,10 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.files import sync_file
-from quantizer.core.messages import size
-from quantizer.planning.tasks import Shard
+from quantizer.core import QuantizeError, size, sync_file
+from quantizer.planning import Shard
 
 from .journal import Journal
 from .staging import Staging

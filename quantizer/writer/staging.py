@@ -8,12 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from quantizer.checkpoint.checkpoint import read_manifest
-from quantizer.checkpoint.store import Folder, Store
-from quantizer.core.errors import BadWeights, QuantizeError
-from quantizer.core.files import sync_file, write_durably
-from quantizer.formats.documents import digest, json_bytes
-from quantizer.formats.names import CONFIG, MANIFEST, TUNING
+from quantizer.checkpoint import Folder, Store, read_manifest
+from quantizer.core import BadWeights, QuantizeError, sync_file, write_durably
+from quantizer.formats import CONFIG, MANIFEST, TUNING, digest, json_bytes
 
 PARTIAL = ".partial"
 _RUN, _COMMIT = "run.json", "commit.json"

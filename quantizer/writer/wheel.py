@@ -7,8 +7,7 @@ import zipfile
 from importlib import import_module, metadata
 from pathlib import Path
 
-from quantizer.core.errors import QuantizeError
-from quantizer.core.version import VERSION
+from quantizer.core import VERSION, QuantizeError
 
 _PACKAGES = ("model_registry", "quantizer", "schemes")
 _FOR_SPEED = "zlib-ng"  # Left out, so that the wheel installs beside vLLM with no network.

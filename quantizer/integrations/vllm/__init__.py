@@ -3,4 +3,4 @@
 
 def register() -> None:
     """vLLM calls this in each of its processes, through the `vllm.general_plugins` entry point."""
-    from . import config  # noqa: F401
+    from . import config

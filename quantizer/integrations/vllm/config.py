@@ -10,9 +10,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from quantizer.formats.names import TUNING
-from quantizer.formats.plugin_config import PLUGIN_METHOD, read_plugin_config
-from quantizer.formats.tuning import tuned_for_this_card
+from quantizer.formats import PLUGIN_METHOD, TUNING, read_plugin_config, tuned_for_this_card
 from schemes.builtin import FP8_BLOCK
 from schemes.kernels.configs import use_tuned
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
-from model_registry.quirks import unpadded_expert_width
-from quantizer.core.errors import QuantizeError
-from quantizer.formats.plugin_config import plugin_suffix
+from model_registry import unpadded_expert_width
+from quantizer.core import QuantizeError
+from quantizer.formats import plugin_suffix
 from schemes import Scheme
 from schemes.kernels.activation import Activation
 from schemes.nn import QuantizedExperts

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
-from model_registry.quirks import padded_rows
-from quantizer.formats.plugin_config import plugin_suffix
+from model_registry import padded_rows
+from quantizer.formats import plugin_suffix
 from schemes import Scheme
 from schemes.nn import QuantizedLinear, Rows
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.utils import set_weight_attrs
 
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 from schemes import Scheme, SchemeError
 from schemes.errors import BadTensor
 

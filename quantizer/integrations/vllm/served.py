@@ -3,10 +3,9 @@
 import re
 from collections import defaultdict
 
-from model_registry.classifier import Locator
-from quantizer.core.errors import QuantizeError
-from quantizer.core.messages import some
-from quantizer.formats.plugin_config import PluginConfig
+from model_registry import Locator
+from quantizer.core import QuantizeError, some
+from quantizer.formats import PluginConfig
 from schemes import Scheme
 
 Layer = tuple[str | None, int]

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
-from quantizer.core.errors import QuantizeError
+from quantizer.core import QuantizeError
 from schemes.catalog import spelling_key
 
 GIB = 1 << 30

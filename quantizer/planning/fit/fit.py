@@ -5,13 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from model_registry.patterns import ranges
-from quantizer.core.errors import QuantizeError
-from quantizer.core.options import Options
+from model_registry import ranges
+from quantizer.core import Options, QuantizeError
 from quantizer.layouts import Layout
-from quantizer.model.assignment import Assignment, Schemes
-from quantizer.model.model import Group, Model
-from quantizer.model.parallel import Splits
+from quantizer.model import Assignment, Group, Model, Schemes, Splits
 from schemes import all_schemes
 
 from .allocate import Offer, allocate, least_size
@@ -53,7 +50,7 @@ def fit(
         schemes = [scheme for scheme in schemes if scheme.name in goal.cards.stock_schemes[layout.name]]
 
     def offers(goal: Goal) -> tuple[list[list[Offer]], float]:
-        return build_menus(items, schemes, layout, sensitivity, goal.size_of, goal.splits), goal.budget(fixed, free)
+        return build_menus(items, schemes, layout, sensitivity, goal), goal.budget(fixed, free)
 
     def cards_that_fit(cards: Cards) -> int | None:
         splits = Splits(model)

@@ -1,47 +1,43 @@
 """What a budget is, and the two that count bytes on disk. Each sizes a group in its own terms."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
-from quantizer.checkpoint.tensors import Logical
-from quantizer.core.messages import parse_size, size
-from quantizer.core.options import Options
-from quantizer.model.assignment import Schemes
-from quantizer.model.model import Group, Model
-from quantizer.model.parallel import split_fault
+from quantizer.checkpoint import Logical
+from quantizer.core import Options, parse_size, size
+from quantizer.model import Group, Model, Schemes, split_fault
 from schemes import Scheme
 
 _HEADER_BYTES = 140  # for each tensor
-
-
-class Goal(Protocol):
-    def size_of(self, group: Group, scheme: Scheme | None) -> float: ...
-
-    def splits(self, group: Group, scheme: Scheme) -> bool: ...
-
-    def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
-        """What is left for the `free` groups."""
-
-    def shortfall(self, missing: float, free: Sequence[Group]) -> str: ...
 
 
 def kept_bytes(tensor: Logical) -> int:
     return tensor.weights * (tensor.encoding.bits if tensor.is_plain else 16) // 8
 
 
-class _OnDisk:
+class Goal(ABC):
+    """Sizes are those on disk, unless a subclass says otherwise."""
+
     def __init__(self, model: Model, options: Options) -> None:
         self._model, self._options = model, options
+        self.tp, self.expert_parallel = options.tp or 1, options.expert_parallel
 
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         return group.bytes_in(scheme)
 
     def splits(self, group: Group, scheme: Scheme) -> bool:
-        whole = self._options.expert_parallel and group.target.expert is not None
-        return whole or not split_fault(self._model, group, scheme, self._options.tp or 1)
+        whole = self.expert_parallel and group.target.expert is not None
+        return whole or not split_fault(self._model, group, scheme, self.tp)
+
+    @abstractmethod
+    def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
+        """What is left for the `free` groups."""
+
+    @abstractmethod
+    def shortfall(self, missing: float, free: Sequence[Group]) -> str: ...
 
 
-class TargetSize(_OnDisk):
+class TargetSize(Goal):
     def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
         tensors = len(self._model.targets) + 4 * sum(len(group.members) for group in self._model.groups)
         rest = sum(kept_bytes(tensor) for tensor, _ in self._model.ungrouped()) + tensors * _HEADER_BYTES
@@ -52,7 +48,7 @@ class TargetSize(_OnDisk):
         return f"the smallest output is {size(least)}, which is {size(missing)} above --target-size"
 
 
-class TargetBits(_OnDisk):
+class TargetBits(Goal):
     """The average over the layer matrices that are chosen for, and the experts among them that are kept."""
 
     def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:

@@ -1,17 +1,18 @@
 """What is chosen as one, which schemes it may take, and the error that each would cause."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 
 import torch
 
 from quantizer.layouts import Layout
-from quantizer.model.model import Group, Model
+from quantizer.model import Group, Model
 from schemes import Scheme
 from schemes.encoding import Statistics, encode
 
 from .allocate import Offer
+from .goals import Goal
 
 # With no measurement: a layer's parts matter about equally, however many weights each has (docs/fit.md).
 _BY_ROLE = {"routed_expert": 2.0, "dense_mlp": 1.5, "shared_expert": 0.7, "attention": 1.0, "linear_attention": 1.0}
@@ -22,7 +23,6 @@ _UNROTATED = 1.3
 _OUTSTANDING, _MOST_COMPARED = 2, 64
 
 Item = list[Group]
-Sizer = Callable[[Group, Scheme | None], float]
 
 
 @cache
@@ -83,8 +83,7 @@ def build_menus(
     schemes: Sequence[Scheme],
     layout: Layout,
     measured: Mapping[str, float],
-    size_of: Sizer,
-    splits: Callable[[Group, Scheme], bool],
+    goal: Goal,
 ) -> list[list[Offer]]:
     menus = []
     for item, sensitivity in zip(items, _sensitivities(items, measured), strict=True):
@@ -98,15 +97,15 @@ def build_menus(
             if scheme and any(
                 not all(scheme.takes(matrix.rows, matrix.columns) for matrix in group.matrices)
                 or layout.group_refusal(group, scheme)
-                or not splits(group, scheme)
+                or not goal.splits(group, scheme)
                 for group, *_ in alike.values()
             ):
                 continue
-            size = sum(size_of(groups[0], scheme) * len(groups) for groups in alike.values())
+            size = sum(goal.size_of(groups[0], scheme) * len(groups) for groups in alike.values())
             menu.append(
                 Offer(size, 0.0 if scheme is None or scheme == source else sensitivity * typical_error(scheme), scheme)
             )
         # A source format that cannot be served here is still free of error once it is decoded.
-        plain = Offer(sum(size_of(groups[0], None) * len(groups) for groups in alike.values()), 0.0, None)
+        plain = Offer(sum(goal.size_of(groups[0], None) * len(groups) for groups in alike.values()), 0.0, None)
         menus.append(menu if any(offer.scheme == source for offer in menu) else [*menu, plain])
     return menus

@@ -4,18 +4,14 @@ import bisect
 import math
 from collections.abc import Sequence
 
-from model_registry.kv_cache import KV_BYTES, Workload
-from quantizer.core.errors import QuantizeError
-from quantizer.core.options import Options
+from model_registry import KV_BYTES, Workload
+from quantizer.core import Options, QuantizeError
 from quantizer.layouts import Layout
-from quantizer.model.assignment import Schemes
-from quantizer.model.cache import cache_bytes
-from quantizer.model.model import Group, Model
-from quantizer.model.parallel import parallel_flags, rank_shape, split_fault
+from quantizer.model import Group, Model, Schemes, cache_bytes, parallel_flags, rank_shape
 from schemes import Scheme
 
 from .cards import GIB, Cards
-from .goals import kept_bytes
+from .goals import Goal, kept_bytes
 
 # Activations, graphs and the runtime, from a server's log on an R9700.
 OVERHEAD = int(2.7 * GIB)
@@ -25,11 +21,12 @@ _LARGE_CARD = 70 * GIB  # where vLLM's default batch grows from 2,048 tokens to 
 _LARGEST_BLOCK, _MOST_SEQUENCES = 8192, 256
 
 
-class OnCards:
+class OnCards(Goal):
     """Sizes are those on one card."""
 
     def __init__(self, model: Model, options: Options, layout: Layout, cards: Cards) -> None:
-        self.cards, self._model = cards, model
+        super().__init__(model, options)
+        self.cards, self.tp = cards, cards.number
         self.usable = options.usable_memory or USABLE
         context = options.context or model.checkpoint.sizes.max_context
         if (options.kv_dtype or "auto") not in KV_BYTES or not 0 < self.usable <= 1 or not context:
@@ -47,24 +44,20 @@ class OnCards:
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         if group.target.role == "mtp":  # Loaded only for speculative decoding.
             return 0
-        rows, columns = rank_shape(self._model, group, self.cards.number, self.expert_parallel)
+        rows, columns = rank_shape(self._model, group, self.tp, self.expert_parallel)
         own = scheme.nbytes(rows, columns) if scheme else rows * columns * 2
         if group.target.expert is None:
             return own
         matrix = group.members[0].matrix
         width = matrix.columns if group.target.rule.part == "down" else matrix.rows
-        padding = max(1, self._least_expert_share * self.cards.number / width) if self.cards.number > 1 else 1
+        padding = max(1, self._least_expert_share * self.tp / width) if self.tp > 1 else 1
         count = self._experts[group.target.place.prefix]
-        return own * padding * (math.ceil(count / self.cards.number) / count if self.expert_parallel else 1)
-
-    def splits(self, group: Group, scheme: Scheme) -> bool:
-        whole = self.expert_parallel and group.target.expert is not None
-        return whole or not split_fault(self._model, group, scheme, self.cards.number)
+        return own * padding * (math.ceil(count / self.tp) / count if self.expert_parallel else 1)
 
     def weights(self, stored: Schemes) -> float:
         """With everything that is in no group."""
         rest = (
-            kept_bytes(tensor) / (self.cards.number if target.role in _CUT_BY_THE_SERVER else 1)
+            kept_bytes(tensor) / (self.tp if target.role in _CUT_BY_THE_SERVER else 1)
             for tensor, target in self._model.ungrouped()
             if target.role != "mtp"
         )
@@ -75,21 +68,21 @@ class OnCards:
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:
         def cache_at(context: int) -> int:
-            return cache_bytes(self._model, self.cards.number, self.workload._replace(context=context))
+            return cache_bytes(self._model, self.tp, self.workload._replace(context=context))
 
         steps = range(0, self.workload.context, 1000)
         context = max(bisect.bisect_right(steps, self.cache - missing, key=cache_at) - 1, 0) * 1000
         return (
             f"even the smallest schemes need {missing / GIB:.1f} GiB more on each of "
-            f"{self.cards.number} x {self.cards.name}; "
+            f"{self.tp} x {self.cards.name}; "
             + (f"a --context of {context} would fit" if context else "no context would fit")
         )
 
     def serve_flags(self) -> list[str]:
-        flags = parallel_flags(self.cards.number, self.expert_parallel)
+        flags = parallel_flags(self.tp, self.expert_parallel)
         flags += [f"--max-model-len {self.workload.context}", f"--gpu-memory-utilization {self.usable}"]
         context, sequences, _, batch_tokens = self.workload
-        if cache_bytes(self._model, self.cards.number, self.workload._replace(batch_tokens=context)) > self.cache:
+        if cache_bytes(self._model, self.tp, self.workload._replace(batch_tokens=context)) > self.cache:
             flags.append(f"--max-num-batched-tokens {batch_tokens}")
         if any(group.target.role == "linear_attention" for group in self._model.groups):
             # vLLM does not start unless the cache has a block for every sequence that it may run.
