@@ -10,7 +10,7 @@ from quantizer.checkpoint import Reader
 from quantizer.execution import Hessian, StatisticsCache, Unit
 from quantizer.layerwise import Runner
 from quantizer.model import Group
-from quantizer.planning import Convert, Plan
+from quantizer.planning import Plan
 
 from .hessians import Hessians
 from .probe import Probe, groups_by_layer
@@ -24,9 +24,8 @@ def with_hessians(
     groups = {matrix.name: group for layer in layers.values() for group in layer for matrix in group.matrices}
     waiting: dict[Group | None, list[Unit]] = defaultdict(list)
     for unit in units:
-        task, weighted = unit.task, unit.statistics and unit.statistics.importance
-        searched = weighted and isinstance(task, Convert) and task.action == "encode"
-        waiting[groups.get(task.matrix.name) if searched and isinstance(task, Convert) else None].append(unit)
+        weighted = unit.task.action == "encode" and unit.statistics and unit.statistics.importance
+        waiting[groups.get(unit.matrix.name) if weighted else None].append(unit)
     yield waiting.pop(None, [])
     if not waiting:
         return

@@ -1,4 +1,4 @@
 """The `quantize` command. Nothing here imports torch until a command needs it."""
 
-from . import checkpoints, listing, perplexity
+from . import subcommands
 from .main import main

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from quantizer.checkpoint import FLOATS, Checkpoint, matrices_of, open_checkpoint, side_files
-from quantizer.core import VERSION, Options, QuantizeError, natural_key, parse_size
+from quantizer.core import Options, QuantizeError, natural_key, parse_size
 from quantizer.execution import Launcher, Scheduler, cut_units
 from quantizer.formats import CARD, SOURCE_CARD, Run, digest
 from quantizer.model import plain_tensors, with_quantization
@@ -31,11 +31,7 @@ def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, pro
     files: dict[str, Path | bytes] = {file: checkpoint.store.path(file) for file in side_files(checkpoint)[0]}
     if SOURCE_CARD in files:
         files[CARD] = files.pop(SOURCE_CARD)
-    identity = {
-        "the source": digest(checkpoint.store.stamp()),
-        "an option": str(dtype),
-        "the version of nibblewise": VERSION,
-    }
+    identity = {"the source": digest(checkpoint.store.stamp()), "an option": str(dtype)}
     with closing(Launcher(Options(device="cpu"))) as launcher, Staging(output, identity, overwrite).held() as staging:
         if not staging.finished:
             scheduler = Scheduler(checkpoint, shards, cut_units(tasks, shards, {}), staging)

@@ -3,8 +3,7 @@
 from .crc import crc32, join
 from .errors import BadWeights, QuantizeError, user_errors
 from .files import OpenFiles, Placed, sync_file, transfer, write_durably
-from .messages import log, natural_key, parse_size, size, some, table
+from .messages import log, natural_key, parse_size, progress_bar, size, some, table
 from .options import Options, allocates
-from .progress import progress_bar
 from .results import Perplexity, Report, RoleSummary, TensorChoice, Verification
 from .version import VERSION

@@ -1,9 +1,13 @@
-"""Numbers and lists in messages."""
+"""What the user reads: numbers and lists in messages, and progress bars."""
 
 import logging
 import re
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
+
+from tqdm import tqdm
 
 from model_registry import compress
 
@@ -47,3 +51,9 @@ def natural_key(name: str) -> str:
 @lru_cache(maxsize=4096)
 def _zero_filled(word: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), word)
+
+
+def progress_bar(items: Iterable[Any] | None = None, *, shown: bool = True, **settings: Any) -> Any:
+    # A log file keeps every refresh, so it gets few.
+    seconds = 0.5 if sys.stderr.isatty() else 30
+    return tqdm(items, disable=not shown, mininterval=seconds, maxinterval=max(seconds, 10), **settings)

@@ -19,17 +19,11 @@ from .graphs import GraphStream
 _NORMS = "norms"
 
 
-class RowRange(NamedTuple):
-    matrix: Matrix
-    start: int
-    stop: int
-
-
 class EncodeCall(NamedTuple):
     """Rows that are encoded as one matrix."""
 
     scheme: Scheme
-    ranges: Sequence[RowRange]
+    ranges: Sequence[tuple[Matrix, int, int]]  # each with its first row and its end
     statistics: Statistics
     ldl: BlockLDL | None = None
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from quantizer.core import Options
 from quantizer.core.devices import device_kind
 
-from .process_executor import ExecutorPool, ProcessExecutor
+from .process_executor import local_executor
 from .ray_executor import Cluster
 from .resources import Budget, budgets
-from .thread_executor import Executor, ThreadExecutor
+from .thread_executor import Executor
 
 _WORTH_PROCESSES = 2 * 10**9  # weights; below that, starting them takes longer than the work
 _MOST_PROCESSES = 32
-_CROWDED_WEIGHTS = 1 << 19  # Many cores budget one cache.
+_CROWDED_WEIGHTS = 1 << 19  # Many cores share one cache.
 
 
 def _in_pairs(budget: Budget) -> list[Budget]:
@@ -37,14 +37,8 @@ class Launcher:
         sources, folder = {file: path.absolute() for file, path in sources.items()}, folder.absolute()
         if self._cluster:
             return self._cluster.pool(sources, folder)
-        executors = (
-            _in_pairs(self.budgets[0])
-            if self.budgets[0].device == "cpu" and weights > _WORTH_PROCESSES
-            else self.budgets
-        )
-        if len(executors) == 1:
-            return ThreadExecutor(sources, folder, executors[0])
-        return ExecutorPool([ProcessExecutor(sources, folder, budget) for budget in executors], owned_shards=False)
+        own = _in_pairs(self.budgets[0]) if self.device_kind == "cpu" and weights > _WORTH_PROCESSES else self.budgets
+        return local_executor(sources, folder, own)
 
     def close(self) -> None:
         if self._cluster:

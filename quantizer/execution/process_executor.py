@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -18,7 +19,7 @@ from quantizer.core import QuantizeError, log
 from quantizer.writer import UnitResult
 
 from .resources import Budget
-from .thread_executor import ThreadExecutor
+from .thread_executor import Executor, ThreadExecutor, run_split
 from .units import UNIT_WEIGHTS, Unit
 
 _RESTARTS = 2
@@ -101,7 +102,7 @@ _run_here: Callable[[list[Unit]], list[UnitResult]]
 
 def _start_here(sources: Mapping[str, Path], folder: Path, budget: Budget) -> None:
     global _run_here
-    _run_here = ThreadExecutor(sources, folder, budget).run
+    _run_here = partial(run_split, ThreadExecutor(sources, folder, budget), budget.threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     atexit.register(os._exit, 0)  # Unloading torch takes a second, and the parent waits for each process.
     threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -115,6 +116,13 @@ def _die_with_parent() -> None:
 
 def _run(batch: list[Unit]) -> list[UnitResult]:
     return _run_here(batch)
+
+
+def local_executor(sources: Mapping[str, Path], folder: Path, budgets: Sequence[Budget]) -> Executor:
+    """Threads for one budget, and otherwise a process for each."""
+    if len(budgets) == 1:
+        return ThreadExecutor(sources, folder, budgets[0])
+    return ExecutorPool([ProcessExecutor(sources, folder, budget) for budget in budgets], owned_shards=False)
 
 
 class ProcessExecutor:

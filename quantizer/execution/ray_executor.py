@@ -11,10 +11,10 @@ from quantizer.core import VERSION, Options, QuantizeError, sync_file
 from quantizer.core.devices import device_kind
 from quantizer.writer import UnitResult
 
-from .process_executor import ExecutorLost, ExecutorPool, ProcessExecutor
+from .process_executor import ExecutorLost, ExecutorPool, local_executor
 from .resources import budgets
-from .thread_executor import Executor, ThreadExecutor
-from .units import Unit, batches
+from .thread_executor import run_split
+from .units import Unit
 
 
 class _Node:
@@ -29,18 +29,11 @@ class _Node:
     def start(self, sources: Mapping[str, Path], folder: Path) -> None:
         if not folder.is_dir():
             raise QuantizeError(f"a Ray node cannot see {folder}; source and output must be on shared storage")
-        self._folder = folder
-        first, *others = self._budgets
-        self._executor: Executor = (
-            ExecutorPool([ProcessExecutor(sources, folder, own) for own in self._budgets], False)
-            if others
-            else ThreadExecutor(sources, folder, first)
-        )
+        self._folder, self._executor = folder, local_executor(sources, folder, self._budgets)
 
     def run(self, batch: list[Unit]) -> list[UnitResult]:
-        weights = sum(unit.weights for unit in batch) // len(self._budgets) if len(self._budgets) > 1 else 1
-        futures = [self._executor.submit(part) for part in batches(batch, weights, open_shards=1)]
-        results = [result for future in futures for result in future.result()]
+        ways = len(self._budgets) if len(self._budgets) > 1 else self._budgets[0].threads
+        results = run_split(self._executor, ways, batch)
         # Only this machine can make its writes durable.
         sync_file(self._folder / batch[0].output_file)
         return results

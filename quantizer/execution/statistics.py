@@ -1,4 +1,4 @@
-"""What several units must budget. Any worker can compute a statistic, and all get one result."""
+"""What several units must share. Any worker can compute a statistic, and all get one result."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -111,7 +111,7 @@ class OutputPower(Statistic):
 
 @dataclass(frozen=True, eq=False)
 class InputVector(Statistic):
-    """The input transform's vector for matrices that budget an input, from their first `rows` rows."""
+    """The input transform's vector for matrices that share an input, from their first `rows` rows."""
 
     transform: Transform = field(kw_only=True)
     rows: int | None = None

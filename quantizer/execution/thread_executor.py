@@ -30,6 +30,13 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
+def run_split(executor: Executor, ways: int, batch: list[Unit]) -> list[UnitResult]:
+    """Spreads one batch over an executor's threads or processes, and waits for it."""
+    weights = min(executor.batch_weights, sum(unit.weights for unit in batch) // ways)
+    futures = [executor.submit(part) for part in batches(batch, weights, open_shards=1)]
+    return [result for future in futures for result in future.result()]
+
+
 class ThreadExecutor:
     def __init__(self, sources: Mapping[str, Path], folder: Path, budget: Budget) -> None:
         self.batch_weights = UNIT_WEIGHTS // 2 if budget.device == "cpu" else 4 * UNIT_WEIGHTS
@@ -37,23 +44,18 @@ class ThreadExecutor:
         self.open_shards = budget.threads
         self._sources, self._folder, self._budget = sources, folder, budget
         self._cache, self._local = StatisticsCache(), threading.local()
-        self._device = torch.device(budget.device)
-        self._streams = itertools.cycle(
-            [GraphStream(self._device) if self._device.type == "cuda" else None for _ in range(_STREAMS)]
+        streams = (
+            None if budget.device == "cpu" else GraphStream(torch.device(budget.device)) for _ in range(_STREAMS)
         )
-        _keep_freed_memory()
+        self._streams = itertools.cycle(list(streams))
+        # glibc returns freed blocks to the system until it has seen a larger one freed, and refaulting them is slow.
+        torch.empty(31 << 20, dtype=torch.uint8)
         self._torch_threads = torch.get_num_threads()
         # One torch thread each, so that sums add up in one order whatever the machine.
         self._threads = ThreadPoolExecutor(budget.threads, "worker", torch.set_num_threads, (1,))
 
     def submit(self, batch: list[Unit]) -> Future[list[UnitResult]]:
         return self._threads.submit(self._work, batch)
-
-    def run(self, batch: list[Unit]) -> list[UnitResult]:
-        """Spreads one batch over the threads."""
-        weights = min(self.batch_weights, sum(unit.weights for unit in batch) // self._budget.threads)
-        futures = [self.submit(part) for part in batches(batch, weights, open_shards=1)]
-        return [done for future in futures for done in future.result()]
 
     def _work(self, batch: list[Unit]) -> list[UnitResult]:
         if not hasattr(self._local, "worker"):
@@ -64,8 +66,3 @@ class ThreadExecutor:
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         torch.set_num_threads(self._torch_threads)
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns freed blocks to the system until it has seen a larger one freed, and refaulting them is slow."""
-    torch.empty(31 << 20, dtype=torch.uint8)

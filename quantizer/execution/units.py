@@ -4,10 +4,11 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from quantizer.checkpoint import row_runs
+from quantizer.checkpoint import Matrix, row_runs
 from quantizer.planning import Convert, Copy, Shard, Task
+from schemes import Scheme
 
 from .statistics import Hessian, LazyStatistics
 
@@ -28,10 +29,17 @@ class Unit(NamedTuple):
     hessian: Hessian | None = None
 
     @property
+    def matrix(self) -> Matrix:
+        return cast(Convert, self.task).matrix
+
+    @property
+    def scheme(self) -> Scheme:
+        return cast(Scheme, cast(Convert, self.task).scheme)
+
+    @property
     def weights(self) -> int:
-        if isinstance(self.task, Copy):
-            return (self.stop - self.start) // 2
-        return (self.stop - self.start) * self.task.matrix.columns
+        length = self.stop - self.start
+        return length // 2 if isinstance(self.task, Copy) else length * self.task.matrix.columns
 
     @property
     def main_file(self) -> str:
@@ -46,8 +54,13 @@ class Unit(NamedTuple):
         own = self.task.matrix.files | {stored.file for stored in self.task.must_agree}
         return own | self.statistics.files if self.statistics else own
 
+    def sliced(self, weights: int) -> list["Unit"]:
+        rows = UNIT_ROWS if weights >= UNIT_ROWS * self.matrix.columns else 1
+        ranges = _row_ranges(cast(Convert, self.task), weights, self.start, self.stop, rows)
+        return [self._replace(start=start, stop=stop) for start, stop in ranges]
 
-def row_ranges(task: Convert, weights: int, start: int, stop: int, rows: int = UNIT_ROWS) -> list[tuple[int, int]]:
+
+def _row_ranges(task: Convert, weights: int, start: int, stop: int, rows: int = UNIT_ROWS) -> list[tuple[int, int]]:
     """Of about `weights` weights at most, cut at multiples of `rows` where the scheme allows."""
     if task.transpose or task.matrix.transposed:
         return [(start, stop)]
@@ -62,7 +75,7 @@ def cut_units(tasks: Iterable[Task], shards: Iterable[Shard], statistics: Mappin
             size, own = task.stored.nbytes, None
             runs = [(start, min(start + UNIT_BYTES, size)) for start in range(0, size, UNIT_BYTES)]
         else:
-            runs, own = row_ranges(task, UNIT_WEIGHTS, 0, task.matrix.rows), statistics.get(task.matrix.name)
+            runs, own = _row_ranges(task, UNIT_WEIGHTS, 0, task.matrix.rows), statistics.get(task.matrix.name)
         file = places[next(iter(task.slots.values())).name][0]
         offsets = {suffix: places[slot.name][1] for suffix, slot in task.slots.items()}
         units += [Unit(len(units) + n, task, *run, file, offsets, own) for n, run in enumerate(runs)]

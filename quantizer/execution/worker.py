@@ -14,15 +14,14 @@ from quantizer.checkpoint import CPU, DTYPES, Reader
 from quantizer.core import BadWeights, OpenFiles, QuantizeError
 from quantizer.planning import Convert, Copy
 from quantizer.writer import ShardWriter, UnitResult, Write, as_bytes
-from schemes import Scheme
 from schemes.encoding import Statistics, factorize
 
 from .checks import bad_weights, has_non_finite
-from .encoding import EncodeCall, EncodedRows, RowRange, encode_rows, squared_sums
+from .encoding import EncodeCall, EncodedRows, encode_rows, squared_sums
 from .graphs import GraphStream
 from .microbatches import microbatches
 from .statistics import LazyStatistics, StatisticsCache
-from .units import UNIT_ROWS, Unit, row_ranges
+from .units import Unit
 
 _FEWEST_WEIGHTS = 1 << 14
 _factorizing = threading.Lock()  # torch loads its CUDA solvers on first use, which is not thread-safe.
@@ -81,43 +80,41 @@ class Worker:
         if task.action == "move":
             return [(0.0, 0.0, self._move(task, unit, writer))]
         if task.action == "decode":
-            spoilt = [self._decode(task, part, writer) for part in _sliced(unit, self._max_weights)]
+            spoilt = [self._decode(task, part, writer) for part in unit.sliced(self._max_weights)]
             return [(0.0, 0.0, any(spoilt))]
         sums = squared_sums(self._encode(units, writer))
         for unit, (error, weights) in zip(units, sums, strict=True):
             if not math.isfinite(error + weights):
-                raise bad_weights(self._reader, _rows(unit).matrix, _scheme(unit).name)
+                raise bad_weights(self._reader, unit.matrix, unit.scheme.name)
         return [(*own, False) for own in sums]
 
     def _encode(self, units: list[Unit], writer: ShardWriter) -> list[np.ndarray]:
         """Returns each unit's norms of its rows."""
         statistics = [(unit.statistics or LazyStatistics()).resolve(self._reader, self._cache) for unit in units]
-        scheme, limit, stream, ldl = _scheme(units[0]), self._max_weights, self._stream, None
+        scheme, limit, stream, ldl = units[0].scheme, self._max_weights, self._stream, None
         if hessian := units[0].hessian:
             with _factorizing if stream else contextlib.nullcontext():
                 ldl = factorize(scheme, hessian.values.to(self._reader.device), statistics[0])
             stream = stream if hessian.recurs else None
             # A GEMM's rounding depends on its shape, so the group stays whole unless memory keeps running out.
             if self._shortages <= 1:
-                ranges = [RowRange(matrix, 0, matrix.rows) for matrix in hessian.matrices]
+                ranges = [(matrix, 0, matrix.rows) for matrix in hessian.matrices]
                 (encoded,) = encode_rows([EncodeCall(scheme, ranges, statistics[0], ldl)], self._reader, stream)
-                firsts = dict(
-                    zip(
-                        (r.matrix.name for r in ranges),
-                        itertools.accumulate((r.stop for r in ranges), initial=0),
-                        strict=False,
-                    )
-                )
-                return _write(writer, [(unit, encoded, firsts[_rows(unit).matrix.name] + unit.start) for unit in units])
+                starts = itertools.accumulate((matrix.rows for matrix in hessian.matrices), initial=0)
+                firsts = {matrix.name: next(starts) for matrix in hessian.matrices}
+                return _write(writer, [(unit, encoded, firsts[unit.matrix.name] + unit.start) for unit in units])
             limit = sum(matrix.weights for matrix in hessian.matrices) >> self._shortages - 1
 
         def together(parts: Sequence[Unit], each: Sequence[Statistics]) -> list[np.ndarray]:
-            calls = [EncodeCall(_scheme(part), [_rows(part)], own, ldl) for part, own in zip(parts, each, strict=True)]
+            calls = [
+                EncodeCall(part.scheme, [(part.matrix, part.start, part.stop)], own, ldl)
+                for part, own in zip(parts, each, strict=True)
+            ]
             return _write(writer, zip(parts, encode_rows(calls, self._reader, stream), itertools.repeat(0)))
 
         if len(units) > 1 and not hessian:
             return together(units, statistics)
-        return [np.hstack([together([part], statistics[:1])[0] for part in _sliced(unit, limit)]) for unit in units]
+        return [np.hstack([together([part], statistics[:1])[0] for part in unit.sliced(limit)]) for unit in units]
 
     def _copy(self, task: Copy, unit: Unit, writer: ShardWriter) -> bool:
         non_finite, step = False, self._max_weights // 8 * 32
@@ -125,7 +122,7 @@ class Worker:
         for start in range(unit.start, unit.stop, step):
             self._reader.release()
             raw = self._reader.host(whole.rows(start, min(start + step, unit.stop)))
-            non_finite |= task.slot.name.endswith(".weight") and has_non_finite(raw.view(DTYPES[task.slot.dtype]))
+            non_finite |= task.stored.name.endswith(".weight") and has_non_finite(raw.view(DTYPES[task.stored.dtype]))
             writer.write(Write(unit.offsets["weight"], start, as_bytes(raw)))
         return non_finite
 
@@ -153,26 +150,9 @@ class Worker:
         return non_finite
 
 
-def _rows(unit: Unit) -> RowRange:
-    assert isinstance(unit.task, Convert)
-    return RowRange(unit.task.matrix, unit.start, unit.stop)
-
-
-def _scheme(unit: Unit) -> Scheme:
-    assert isinstance(unit.task, Convert) and unit.task.scheme
-    return unit.task.scheme
-
-
-def _sliced(unit: Unit, weights: int) -> list[Unit]:
-    assert isinstance(unit.task, Convert)
-    rows = UNIT_ROWS if weights >= UNIT_ROWS * unit.task.matrix.columns else 1
-    return [unit._replace(start=a, stop=b) for a, b in row_ranges(unit.task, weights, unit.start, unit.stop, rows)]
-
-
 def _writes(unit: Unit, tensors: Mapping[str, np.ndarray], first: int) -> Iterator[Write]:
     """The unit's rows lie in `tensors` from row `first` on. What serves all rows goes with a matrix's first ones."""
-    matrix = _rows(unit).matrix
-    for suffix, spec in _scheme(unit).tensors(matrix.rows, matrix.columns).items():
+    for suffix, spec in unit.scheme.tensors(unit.matrix.rows, unit.matrix.columns).items():
         if span := spec.row_span:
             stride = unit.task.slots[suffix].nbytes // spec.shape[0]
             own = tensors[suffix][first // span * stride : -(-(first + unit.stop - unit.start) // span) * stride]

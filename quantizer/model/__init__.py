@@ -1,7 +1,6 @@
 """A checkpoint read through its family: fused groups and parallel geometry."""
 
 from .assignment import Assignment, Schemes
-from .cache import cache_bytes
 from .gaps import find_gaps
 from .model import Group, Member, Model, read_model
 from .parallel import Splits, parallel_flags, rank_shape, split_fault

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantizer.checkpoint import read_manifest, side_files
-from quantizer.core import VERSION, Options, Report, allocates
+from quantizer.core import Options, Report, allocates
 from quantizer.formats import CARD, KERNELS, SOURCE_CARD, Run, Source, Stack, digest
 from quantizer.planning import FITTED, Plan, spell
 from quantizer.publishing.card import model_card
@@ -63,7 +63,6 @@ def identity(job: Job, plan: Plan, device_kind: str) -> dict[str, str]:
         "the source": digest([checkpoint.store.stamp(), checkpoint.config]),
         "an option": digest([job.recipe.name, shaping_options(job.options), plan.config, hashes]),
         "the kind of device": device_kind,
-        "the version of nibblewise": VERSION,
     }
 
 

@@ -9,7 +9,7 @@ from quantizer.core import Report, RoleSummary, log, some
 from quantizer.execution import Unit
 from quantizer.formats import KERNELS
 from quantizer.model import parallel_flags
-from quantizer.planning import Convert, Plan
+from quantizer.planning import Plan
 from quantizer.verification.errors import Errors, error_limit
 from quantizer.writer import UnitResult
 
@@ -21,13 +21,13 @@ def measure_errors(units: list[Unit], results: list[UnitResult], with_ldlq: bool
     # LDLQ moves weights far on purpose, where few inputs carry most of the power.
     allowance = 4 if with_ldlq else 1
     sums, limits, spoilt = dict[str, tuple[float, float]](), {}, set()
-    for (_, task, *_), result in zip(units, results, strict=True):
-        if isinstance(task, Convert) and task.action == "encode" and task.scheme:
-            error, weights = sums.get(task.matrix.name, (0.0, 0.0))
-            sums[task.matrix.name] = error + result.squared_error, weights + result.squared_weights
-            limits[task.matrix.name] = min(allowance * error_limit(task.scheme.codec.bits), 0.9)
+    for unit, result in zip(units, results, strict=True):
+        if unit.task.action == "encode":
+            error, weights = sums.get(unit.matrix.name, (0.0, 0.0))
+            sums[unit.matrix.name] = error + result.squared_error, weights + result.squared_weights
+            limits[unit.matrix.name] = min(allowance * error_limit(unit.scheme.codec.bits), 0.9)
         elif result.non_finite:
-            spoilt.add(next(iter(task.slots.values())).name)
+            spoilt.add(next(iter(unit.task.slots.values())).name)
     notes = [f"the source holds NaN or Inf in {some(spoilt)}; it was carried over as it is"] if spoilt else []
     if poor := [name for name, (error, weights) in sums.items() if error > limits[name] * weights]:
         notes.append(f"the scheme represents {some(poor)} badly; consider --exclude for them")

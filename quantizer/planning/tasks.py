@@ -29,11 +29,8 @@ class Slot(NamedTuple):
 
 class Copy(NamedTuple):
     stored: Stored
-    slot: Slot
-
-    @property
-    def slots(self) -> dict[str, Slot]:
-        return {"weight": self.slot}
+    slots: dict[str, Slot]
+    action: Literal["copy"] = "copy"
 
 
 class Convert(NamedTuple):
@@ -69,7 +66,7 @@ class Shard:
 
 
 def copy_of(stored: Stored) -> Copy:
-    return Copy(stored, Slot(stored.name, stored.dtype, stored.shape))
+    return Copy(stored, {"weight": Slot(stored.name, stored.dtype, stored.shape)})
 
 
 def place(tasks: Iterable[Task], shard_size: int) -> list[Shard]:

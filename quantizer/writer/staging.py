@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from quantizer.checkpoint import Folder, Store, read_manifest
-from quantizer.core import BadWeights, QuantizeError, sync_file, write_durably
+from quantizer.core import VERSION, BadWeights, QuantizeError, sync_file, write_durably
 from quantizer.formats import CONFIG, MANIFEST, TUNING, digest, json_bytes
 
 PARTIAL = ".partial"
@@ -30,10 +30,11 @@ class Staging:
     """`identity` holds what the bytes depend on, each under the words that name it to the user."""
 
     def __init__(self, output: Path, identity: Mapping[str, str], overwrite: bool) -> None:
-        self.output, self._identity, self._overwrite = output, dict(identity), overwrite
+        self.output, self._overwrite = output, overwrite
+        self._identity = {**identity, "the version of nibblewise": VERSION}
         self._root = output / PARTIAL
         # Named after the run, so that a straggler from another run cannot write into this one.
-        self.work = self._root / digest(identity)[:16]
+        self.work = self._root / digest(self._identity)[:16]
         self.files, self.downloads = self.work / "files", self.work / "downloads"
         self.finished = False
 

@@ -11,9 +11,9 @@ from model_registry.kv_cache import Workload
 from quantizer import Options, plan, quantize, verify
 from quantizer.checkpoint.checkpoint import open_checkpoint
 from quantizer.formats.statistics import Measurements
-from quantizer.model.cache import cache_bytes
 from quantizer.model.model import read_model
 from quantizer.planning.fit.allocate import Offer, allocate, least_size
+from quantizer.planning.fit.on_cards import cache_bytes
 from tests.support.checkpoints import decoder, refused, succeeds, write
 from tests.support.families import tiny_release
 from tests.support.tables import full_size

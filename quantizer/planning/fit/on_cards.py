@@ -2,12 +2,13 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
-from model_registry import KV_BYTES, Workload
+from model_registry import ATTENTION, KV_BYTES, Target, Workload, layer_cache_bytes
 from quantizer.core import Options, QuantizeError
 from quantizer.layouts import Layout
-from quantizer.model import Group, Model, Schemes, cache_bytes, parallel_flags, rank_shape
+from quantizer.model import Group, Model, Schemes, parallel_flags, rank_shape
 from schemes import Scheme
 
 from .cards import GIB, Cards
@@ -93,3 +94,17 @@ class OnCards(Goal):
 
 def _is_expert_down(group: Group) -> bool:
     return group.target.expert == 0 and group.target.rule.part == "down"
+
+
+def cache_bytes(model: Model, tp: int, workload: Workload) -> int:
+    """On one card."""
+    layers: dict[int, list[tuple[Target, int]]] = defaultdict(list)
+    for group in (group for group in model.groups if group.target.role in ATTENTION):
+        layers[group.target.place.layer] += [(target, matrix.rows) for matrix, target in group.members]
+    if not layers:
+        raise QuantizeError("--fit found no attention layers to size the KV cache by; use --target-size")
+
+    def rows_of(name: str) -> int:
+        return tensor.shape[0] if (tensor := model.checkpoint.tensors.get(name)) else 0
+
+    return sum(layer_cache_bytes(model.checkpoint.sizes, own, rows_of, tp, workload) for own in layers.values())
