@@ -68,7 +68,7 @@ class PackedExpertsMethod(FusedMoEMethodBase):
                 loading.check_share(layer.layer_name, scheme, width // ranks, width, experts=True)
             # vLLM looks for a parameter for every tensor, also for those of another rank's experts.
             for name in {name for scheme in schemes for name in _suffixes(scheme)}:
-                loading.add_placeholder(layer, f"{stem}_{name}", partial(self._load, layer, name))
+                loading.add_placeholder(layer, f"{stem}_{name}", params_dtype, partial(self._load, layer, name))
         local, activation = [slot >= 0 for slot in slots], activation_of(self.moe)
         layer.quantized = QuantizedExperts(
             self._schemes, local, hidden_size, width, activation, params_dtype, ranks, self.moe.tp_rank

@@ -73,7 +73,9 @@ class PackedLinearMethod(LinearMethodBase):
         layer.quantized = QuantizedLinear(self._scheme, input_size_per_partition, sum(output_partition_sizes))
         self._names = {suffix: plugin_suffix(self._scheme, suffix) for suffix in layer.quantized.bank.staged}
         for suffix, name in self._names.items():
-            loading.add_placeholder(layer, name, partial(self._load, layer, suffix))
+            loading.add_placeholder(
+                layer, name, layer.quantized.bank.staged[suffix].dtype, partial(self._load, layer, suffix)
+            )
         if padded_rows(layer.prefix) and not hasattr(layer, "weight"):
             layer.weight = torch.empty(0)
 

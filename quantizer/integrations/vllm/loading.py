@@ -46,8 +46,8 @@ def check_share(module: str, scheme: Scheme, share: int, whole: int, experts: bo
         )
 
 
-def add_placeholder(layer: Any, name: str, loader: Callable[..., Any]) -> None:
+def add_placeholder(layer: Any, name: str, dtype: torch.dtype, loader: Callable[..., Any]) -> None:
     """vLLM finds a tensor's loader through a parameter of its name."""
-    parameter = nn.Parameter(torch.empty(0), requires_grad=False)
+    parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
     set_weight_attrs(parameter, {"weight_loader": loader})
     layer.register_parameter(name, parameter)
