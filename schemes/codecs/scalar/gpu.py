@@ -1,4 +1,6 @@
-"""The search in Triton. Each program holds a tile of groups in registers and reads it once."""
+"""The search in Triton. Each program holds a tile of groups in registers and reads it once. Shapes: reference.py."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,6 +15,14 @@ from .values import Integers, Table
 _SMALLEST_SCALE, _BINS = tl.constexpr(SMALLEST_SCALE), tl.constexpr(BINS)
 
 
+class Grid(NamedTuple):
+    """The values as one constexpr. Integers have no borders, and their two ends for levels."""
+
+    borders: tuple[float, ...]
+    levels: tuple[float, ...]
+    codes: tuple[float, ...] = ()
+
+
 @triton.jit
 def _reciprocal(scale: tl.tensor) -> tl.tensor:
     usable = tl.abs(scale) >= _SMALLEST_SCALE
@@ -20,20 +30,21 @@ def _reciprocal(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _select_chain(v: tl.tensor, BORDERS: tl.constexpr, RESULTS: tl.constexpr) -> tl.tensor:
+def _select_chain(v: tl.tensor, GRID: tl.constexpr, CODES: tl.constexpr) -> tl.tensor:
+    """A table's nearest level, or its code."""
+    RESULTS: tl.constexpr = GRID.codes if CODES else GRID.levels
     result = tl.full(v.shape, RESULTS[0], tl.float32)
-    for i in tl.static_range(len(BORDERS)):
-        result = tl.where(v > BORDERS[i], RESULTS[i + 1], result)
+    for i in tl.static_range(len(GRID.borders)):
+        result = tl.where(v > GRID.borders[i], RESULTS[i + 1], result)
     return result
 
 
 @triton.jit
-def _level(v: tl.tensor, BORDERS: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
-    """The nearest value. Integers have no borders, and their two ends for levels."""
-    if len(BORDERS) == 0:
-        level = tl.minimum(tl.maximum(tl.floor(v + 0.5), LEVELS[0]), LEVELS[1])
+def _level(v: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
+    if len(GRID.borders) == 0:
+        level = tl.minimum(tl.maximum(tl.floor(v + 0.5), GRID.levels[0]), GRID.levels[1])
     else:
-        level = _select_chain(v, BORDERS, LEVELS)
+        level = _select_chain(v, GRID, CODES=False)
     return level
 
 
@@ -55,8 +66,7 @@ def _fit_kernel(
     Scales: tl.tensor,
     total: tl.tensor,
     per_row: tl.tensor,
-    BORDERS: tl.constexpr,
-    LEVELS: tl.constexpr,
+    GRID: tl.constexpr,
     TARGETS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -68,7 +78,7 @@ def _fit_kernel(
     best, best_score = tl.full([BLOCK], 1.0, tl.float32), tl.full([BLOCK], -1.0, tl.float32)
     binned = tl.floor(unit * _BINS + 0.5) * (1.0 / _BINS)
     for i in tl.static_range(len(TARGETS)):
-        level = _level(binned * TARGETS[i], BORDERS, LEVELS)
+        level = _level(binned * TARGETS[i], GRID)
         weighted = weight * level
         cross = tl.sum(weighted * unit, 1)
         scale = cross / tl.maximum(tl.sum(weighted * level, 1), 1e-30)
@@ -86,9 +96,7 @@ def _pick_kernel(
     Codes: tl.tensor,
     total: tl.tensor,
     per_row: tl.tensor,
-    BORDERS: tl.constexpr,
-    LEVELS: tl.constexpr,
-    CODES: tl.constexpr,
+    GRID: tl.constexpr,
     COUNT: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -100,13 +108,13 @@ def _pick_kernel(
         best_error = tl.full([BLOCK], float("inf"), tl.float32)
         for i in tl.static_range(COUNT):
             scale = tl.load(Candidates + total.to(tl.int64) * i + index, mask=inside, other=0.0)
-            miss = x - _level(x * _reciprocal(scale)[:, None], BORDERS, LEVELS) * scale[:, None]
+            miss = x - _level(x * _reciprocal(scale)[:, None], GRID) * scale[:, None]
             error = tl.sum(weight * miss * miss, 1)
             best, choice = tl.where(error < best_error, scale, best), tl.where(error < best_error, i, choice)
             best_error = tl.minimum(error, best_error)
     v = x * _reciprocal(best)[:, None]
-    level = _level(v, BORDERS, LEVELS)
-    code = level - LEVELS[0] if len(BORDERS) == 0 else _select_chain(v, BORDERS, CODES)
+    level = _level(v, GRID)
+    code = level - GRID.levels[0] if len(GRID.borders) == 0 else _select_chain(v, GRID, CODES=True)
     tl.store(Choice + index, choice.to(tl.uint8), mask=inside)
     tl.store(Codes + offsets, code.to(tl.int32).to(tl.uint8), mask=inside[:, None])
     tl.store(X + offsets, x - level * best[:, None], mask=inside[:, None])
@@ -114,20 +122,14 @@ def _pick_kernel(
 
 @triton.jit
 def _round_with_ldlq(
-    x: tl.tensor,
-    scale: tl.tensor,
-    Within: tl.tensor,
-    Cost: tl.tensor,
-    BORDERS: tl.constexpr,
-    LEVELS: tl.constexpr,
-    GROUP: tl.constexpr,
+    x: tl.tensor, scale: tl.tensor, Within: tl.tensor, Cost: tl.tensor, GRID: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
     """The level of each weight of a [rows, GROUP] tile, and each row's cost."""
     columns, inverse = tl.arange(0, GROUP)[None, :], _reciprocal(scale)
     wanted, levels, error = x, tl.zeros_like(x), tl.zeros_like(scale)
     for j in range(GROUP):
         own, target = tl.sum(tl.where(columns == j, x, 0.0), 1), tl.sum(tl.where(columns == j, wanted, 0.0), 1)
-        level = _level(target * inverse, BORDERS, LEVELS)
+        level = _level(target * inverse, GRID)
         error += tl.load(Cost + j) * (target - level * scale) * (target - level * scale)
         wanted += (own - level * scale)[:, None] * tl.load(Within + j * GROUP + columns)
         levels = tl.where(columns == j, level[:, None], levels)
@@ -144,9 +146,7 @@ def _pick_with_ldlq_kernel(
     Codes: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
-    BORDERS: tl.constexpr,
-    LEVELS: tl.constexpr,
-    CODES: tl.constexpr,
+    GRID: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -157,30 +157,28 @@ def _pick_with_ldlq_kernel(
     best, best_error = tl.zeros([BLOCK], tl.float32), tl.full([BLOCK], float("inf"), tl.float32)
     for i in range(count):
         scale = tl.load(Candidates + i * rows + row, mask=inside, other=0.0)
-        levels, error = _round_with_ldlq(x, scale, Within, Cost, BORDERS, LEVELS, GROUP)
+        levels, error = _round_with_ldlq(x, scale, Within, Cost, GRID, GROUP)
         better = (error < best_error) | (i == 0)
         best_levels = tl.where(better[:, None], levels, best_levels)
         best, choice = tl.where(better, scale, best), tl.where(better, i, choice)
         best_error = tl.minimum(error, best_error)
-    code = best_levels - LEVELS[0] if len(BORDERS) == 0 else _select_chain(best_levels, BORDERS, CODES)
+    code = best_levels - GRID.levels[0] if len(GRID.borders) == 0 else _select_chain(best_levels, GRID, CODES=True)
     tl.store(Choice + row, choice.to(tl.uint8), mask=inside)
     tl.store(Codes + offsets, code.to(tl.int32).to(tl.uint8), mask=inside[:, None])
     tl.store(X + offsets, x - best_levels * best[:, None], mask=inside[:, None])
 
 
-def _grid(values: Table | Integers) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    return ((), values.range) if isinstance(values, Integers) else (values.borders, values.levels)
-
-
-def _codes(values: Table | Integers) -> tuple[float, ...]:
-    return tuple(map(float, values.codes)) if isinstance(values, Table) else ()
+def _grid(values: Table | Integers) -> Grid:
+    if isinstance(values, Integers):
+        return Grid((), values.range)
+    return Grid(values.borders, values.levels, tuple(map(float, values.codes)))
 
 
 def fit(x: Tensor, importance: Tensor, values: Table | Integers, group: int, targets: tuple[float, ...]) -> Tensor:
     scales = x.new_empty(len(x), x.shape[1] // group)
     total, block = scales.numel(), PROGRAM_ELEMENTS // group
     launch = _fit_kernel[(triton.cdiv(total, block),)]
-    launch(x, importance, scales, total, scales.shape[1], *_grid(values), targets, group, block)
+    launch(x, importance, scales, total, scales.shape[1], _grid(values), targets, group, block)
     return scales
 
 
@@ -188,11 +186,9 @@ def pick(x: Tensor, importance: Tensor, values: Table | Integers, candidates: Te
     count, rows, per_row = candidates.shape
     choice, codes = x.new_empty(rows, per_row, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
     total, group = rows * per_row, x.shape[1] // per_row
-    launch = _pick_kernel[(triton.cdiv(total, PROGRAM_ELEMENTS // group),)]
-    launch(
-        x, importance, candidates, choice, codes, total, per_row,
-        *_grid(values), _codes(values), count, group, PROGRAM_ELEMENTS // group,
-    )  # fmt: skip
+    block = PROGRAM_ELEMENTS // group
+    launch = _pick_kernel[(triton.cdiv(total, block),)]
+    launch(x, importance, candidates, choice, codes, total, per_row, _grid(values), count, group, block)
     return choice, codes
 
 
@@ -201,8 +197,6 @@ def pick_with_ldlq(
 ) -> tuple[Tensor, Tensor]:
     (group, rows), block = x.shape, 1024 if INTERPRETED else 32
     choice, codes = x.new_empty(rows, dtype=torch.uint8), torch.empty_like(x, dtype=torch.uint8)
-    _pick_with_ldlq_kernel[(triton.cdiv(rows, block),)](
-        x, within, cost, candidates, choice, codes, rows, len(candidates),
-        *_grid(values), _codes(values), group, block, num_warps=1,
-    )  # fmt: skip
+    launch = _pick_with_ldlq_kernel[(triton.cdiv(rows, block),)]
+    launch(x, within, cost, candidates, choice, codes, rows, len(candidates), _grid(values), group, block, num_warps=1)
     return choice, codes
