@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from .codecs.base import TensorSpec
 from .errors import BadTensor, SchemeError
 from .kernels import ops
-from .kernels.activation import Activation
 from .kernels.device import uses_triton
+from .kernels.moe import Activation, Experts
 from .kernels.repack import Packed, prepare, scheme_key
 from .scheme import INPUT_VECTOR, Scheme
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_PACKED = Packed._fields[2:]  # its tensors
 
 
 class Rows(NamedTuple):
@@ -86,14 +87,14 @@ class Bank(nn.Module):
         on_kernels = uses_triton(next(iter(tensors.values())).device)
         self._repacked = self.scheme is None or (on_kernels and self.scheme.has_kernels)
         if self._repacked:
-            tensors = dict(zip(Packed._fields, prepare(self.scheme, tensors, self._columns)[:4], strict=False))
+            tensors = dict(zip(_PACKED, prepare(self.scheme, tensors, self._columns).tensors(), strict=True))
         for name, tensor in tensors.items():
             self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
 
     def packed(self, x: Tensor) -> Packed:
         """What multiplies `x`. Without a kernel for the scheme, that is decoded for each use."""
         if self._repacked:
-            return Packed._make([*(getattr(self, name) for name in Packed._fields[:4]), self._key, self._columns])
+            return Packed(self._key, self._columns, *[getattr(self, name) for name in _PACKED])
         tensors = [getattr(self, suffix) for suffix in self._specs]
         dtype = x.dtype if uses_triton(x.device) else torch.float32
         return prepare(None, {"weight": ops.decode(tensors, self._key, self._columns, dtype)}, self._columns)
@@ -105,14 +106,14 @@ class QuantizedLinear(nn.Module):
     def __init__(self, scheme: Scheme, in_features: int, out_features: int) -> None:
         super().__init__()
         self.bank = Bank(scheme, 1, (out_features, in_features), torch.float32)
-        self.arrivals: Tensor
+        self.counters: Tensor
 
     def repack(self) -> None:
         self.bank.repack()
-        self.register_buffer("arrivals", ops.new_arrivals(next(self.parameters()).device), persistent=False)
+        self.register_buffer("counters", ops.split_k_counters(next(self.parameters()).device), persistent=False)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.linear(x, self.bank.packed(x), bias, self.arrivals)
+        return ops.linear(x, self.bank.packed(x), bias, self.counters)
 
 
 class QuantizedExperts(nn.Module):
@@ -134,7 +135,8 @@ class QuantizedExperts(nn.Module):
         self._sizes, self._share = (hidden_size, intermediate_size), intermediate_size // tp_size
         self._places: dict[tuple[int, str], tuple[Bank, int]] = {}
         self.awaited: set[tuple[int, str, str]] = set()  # expert, part and suffix
-        self.gate_up, self.down = nn.ModuleList(), nn.ModuleList()
+        self.gate_up: Any = nn.ModuleList()
+        self.down: Any = nn.ModuleList()
         self.local: Tensor
         for banks, parts, shape in (
             (self.gate_up, ("gate", "up"), (2 * self._share, hidden_size)),
@@ -161,16 +163,14 @@ class QuantizedExperts(nn.Module):
         return True
 
     def repack(self) -> None:
-        for bank, part in dict.fromkeys((bank, part == "down") for (_, part), (bank, _) in self._places.items()):
+        for bank in (*self.gate_up, *self.down):
             bank.repack()
-            places = (self._places.get((expert, "down" if part else "up")) for expert in range(len(self._local)))
-            own = [place[1] if place and place[0] is bank else -1 for place in places]
-            slots = next(bank.parameters()).new_tensor(own, dtype=torch.int32)
+            own = {expert: slot for (expert, _), (holder, slot) in self._places.items() if holder is bank}
+            device = next(bank.parameters()).device
+            slots = torch.tensor([own.get(e, -1) for e in range(len(self._local))], dtype=torch.int32, device=device)
             bank.register_buffer("slots", slots, persistent=False)
         self.register_buffer("local", slots.new_tensor(self._local) - 1, persistent=False)
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        gate_up: Any = self.gate_up
-        down: Any = self.down
-        banks = [(bank.packed(x), bank.slots) for bank in gate_up], [(bank.packed(x), bank.slots) for bank in down]
-        return ops.routed_experts(x, topk_weights, topk_ids, *banks, self.local, self._activation)
+        gate_up, down = [[(bank.packed(x), bank.slots) for bank in banks] for banks in (self.gate_up, self.down)]
+        return ops.routed_experts(x, topk_weights, topk_ids, Experts(gate_up, down, self.local, self._activation))

@@ -1,4 +1,4 @@
-"""Times kernels as a server runs them: in a graph, on weights that are not in the cache."""
+"""Times kernels as a server runs them: in a CUDA graph, on weights that are not in L2."""
 
 import statistics
 import time
@@ -24,12 +24,11 @@ def random_packed(scheme: Scheme, count: int, rows: int, columns: int, device: t
     for suffix, tensor in encode(scheme, sample, Statistics()).tensors.items():
         bank.load(0, suffix, tensor, (_SAMPLE_ROWS, columns), runs)
     one = prepare(scheme, bank.staged, columns)
-    copies = [tensor.repeat(count, *[1] * (tensor.ndim - 1)) for tensor in one[:4]]
-    return Packed._make([*copies, *one[4:]])
+    return Packed(one.scheme, columns, *(tensor.repeat(count, *[1] * (tensor.ndim - 1)) for tensor in one.tensors()))
 
 
 def matrices_in(packed: Packed) -> list[Packed]:
-    return [Packed._make([*(t[i : i + 1].clone() for t in packed[:4]), *packed[4:]]) for i in range(len(packed.codes))]
+    return [Packed(*packed[:2], *(t[i : i + 1].clone() for t in packed.tensors())) for i in range(len(packed.codes))]
 
 
 def replayable(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:

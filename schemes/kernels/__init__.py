@@ -1,1 +1,1 @@
-"""Triton kernels, written once over a format's parameters. `ops` is the way in."""
+"""GEMM kernels: x [M, K] times weights [N, K], for M tokens, N out_features, K in_features. `ops` is the way in."""

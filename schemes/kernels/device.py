@@ -22,16 +22,16 @@ def vendor(device: torch.device) -> str:
 
 
 @cache
-def has_warp_groups(device: torch.device) -> bool:
-    """On Hopper, Triton multiplies with an instruction that four warps share."""
+def has_wgmma(device: torch.device) -> bool:
+    """Hopper's MMA, which a warpgroup of four warps shares."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @cache
-def overlaps(device: torch.device) -> bool:
+def has_pdl(device: torch.device) -> bool:
     return vendor(device) == "nvidia" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @cache
-def processors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -1,7 +1,6 @@
 """Launches the kernels. Nothing here waits for the device, so all of it can be captured in a graph."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,170 +9,160 @@ from torch import Tensor
 
 from schemes.backends import INTERPRETED
 
-from .activation import Activation
-from .configs import MOST_SPLIT_TILES, Config, Problem, config_for, row_class
-from .device import has_warp_groups, overlaps, vendor
+from .configs import MAX_SPLIT_K_TILES, GemmConfig, Problem, config_for, m_bucket
+from .device import has_pdl, has_wgmma, vendor
 from .hopper import launchers as hopper
-from .hopper.blocks import MOST_TRANSFORMED_ROWS
-from .repack import PANEL_COLUMNS, Packed, format_of, in_panels
-from .triton.gemm import product_kernel
+from .hopper.configs import MAX_FUSED_ROTATION_M
+from .moe import Activation, Experts
+from .repack import PANEL_COLUMNS, Packed, in_panels
+from .triton.dequant import dequantize_kernel
+from .triton.gemm import gemm_kernel
 from .triton.inputs import input_kernel
 from .triton.routing import combine_kernel, route_kernel
-from .triton.tiles import dequantize_kernel
 
 
-class Tiles(NamedTuple):
-    experts: Tensor
-    pairs: Tensor | None  # None if each pair has a tile of its own
+class WeightLayout(NamedTuple):
+    """All that dequantizing is compiled for, as one constexpr. The first five are a `KernelFormat`."""
+
+    kind: str  # not `values`, which Triton's own tuples have
+    bits: int
+    scales: str
+    group: int
+    table: tuple[int, ...]
+    k: int
+    panels: int  # along K, or 0 if whole rows follow each other
+    words: int  # of codes in a row
+    groups: int  # scales in a row
+    vendor: str
 
 
-def _constants(packed: Packed) -> tuple[Any, ...]:
-    format, (_, rows, words) = format_of(packed.scheme), packed.codes.shape
-    panels = packed.columns // PANEL_COLUMNS if in_panels(format.bits, rows, packed.columns) else 0
-    return packed.columns, panels, words, packed.scales.shape[2], *format
+class Routes(NamedTuple):
+    experts: Tensor  # [M tiles]
+    pairs: Tensor | None  # [M tiles * block_m]; None if each pair has a tile of its own
 
 
-def _overlap(x: Tensor, wanted: bool) -> dict[str, bool]:
-    """A product of few rows has so many small programs that an early start spreads them unevenly."""
-    return {"OVERLAP": True, "launch_pdl": True} if wanted and overlaps(x.device) else {"OVERLAP": False}
+def _layout(packed: Packed) -> WeightLayout:
+    format, k, (_, n, words) = packed.format, packed.in_features, packed.codes.shape
+    panels = k // PANEL_COLUMNS if in_panels(format.bits, n, k) else 0
+    return WeightLayout(*format, k, panels, words, packed.scales.shape[2], vendor(packed.codes.device))
 
 
-def _instruction_run(packed: Packed, config: Config, x: Tensor) -> int:
-    """How many neighbouring columns Triton gives one thread of NVIDIA's matrix instruction. It bears on speed only."""
-    bits = format_of(packed.scheme).bits
-    if vendor(x.device) != "nvidia" or x.dtype == torch.float32 or bits == 16 or config.inputs % 128:
+def _pdl(x: Tensor, wanted: bool) -> dict[str, bool]:
+    """A decode GEMM has so many small programs that an early start spreads them unevenly over the SMs."""
+    return {"PDL": True, "launch_pdl": True} if wanted and has_pdl(x.device) else {"PDL": False}
+
+
+def _mma_run(packed: Packed, config: GemmConfig, x: Tensor) -> int:
+    """How many neighbouring columns Triton gives one thread of NVIDIA's MMA. It bears on speed only."""
+    bits = packed.format.bits
+    if vendor(x.device) != "nvidia" or x.dtype == torch.float32 or bits == 16 or config.block_k % 128:
         return 0
-    if config.warps % 4 == 0 and config.outputs >= 64 and has_warp_groups(x.device):
+    if config.warps % 4 == 0 and config.block_n >= 64 and has_wgmma(x.device):
         return 2
     narrowest_plane = {2: 2, 3: 1, 4: 4, 5: 1, 6: 2, 8: 8}[bits]
     return max(4, 8 // min(narrowest_plane, packed.scales.itemsize))
 
 
-def stored_weights(packed: Packed, dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
     """[B, N, K], still balanced and rotated."""
-    out = packed.factors.new_empty(*packed.factors.shape, packed.columns, dtype=dtype)
-    rows, (tall, wide) = packed.factors.numel(), (256, 256) if INTERPRETED else (8, 512)
-    dequantize_kernel[(triton.cdiv(rows, tall) * triton.cdiv(packed.columns, wide),)](
-        *packed[:3], out, rows, *_constants(packed), tall, wide, vendor(out.device)
-    )
+    out = packed.row_scales.new_empty(*packed.row_scales.shape, packed.in_features, dtype=dtype)
+    rows, (block_n, block_k) = packed.row_scales.numel(), (256, 256) if INTERPRETED else (8, 512)
+    launch = dequantize_kernel[(triton.cdiv(rows, block_n) * triton.cdiv(packed.in_features, block_k),)]
+    launch(packed.codes, packed.scales, packed.row_scales, out, rows, _layout(packed), block_n, block_k)
     return out
 
 
-def prepare_input(
-    x: Tensor,
-    out: Tensor,
-    balance: Tensor | None,
-    activation: Activation | None = None,
-    experts: Tensor | None = None,
-    slots: Tensor | None = None,
-    overlap: bool = False,
+def _prepare_input(
+    x: Tensor, packed: Packed, out: Tensor, pdl: bool, gating: tuple[Activation, Tensor, Tensor] | None = None
 ) -> Tensor:
-    rows, columns = out.shape
-    runs = min(triton.next_power_of_2(triton.cdiv(columns, 32)), 8 if rows <= 256 and not INTERPRETED else 32)
-    input_kernel[rows, triton.cdiv(columns, 32 * runs)](
-        x,
-        out,
-        balance,
-        experts,
-        slots,
-        columns,
-        *(activation or (None, 0, 0, 0)),
-        runs,
-        num_warps=1 if runs <= 8 else 4,
-        **_overlap(x, overlap),
-    )
+    """`gating` is for the experts' down GEMM: the activation, topk_ids, and the bank's slots."""
+    (m, k), (activation, topk_ids, slots) = out.shape, gating or (None, None, None)
+    runs = min(triton.next_power_of_2(triton.cdiv(k, 32)), 8 if m <= 256 and not INTERPRETED else 32)
+    launch, balance = input_kernel[m, triton.cdiv(k, 32 * runs)], packed.balance if packed.rotated else None
+    launch(x, out, balance, topk_ids, slots, k, activation, runs, num_warps=1 if runs <= 8 else 4, **_pdl(x, pdl))
     return out
 
 
-def transformed(x: Tensor, packed: Packed, overlap: bool) -> Tensor:
-    return prepare_input(x, torch.empty_like(x), packed.balance, overlap=overlap) if packed.rotated else x
+def _rotated(x: Tensor, packed: Packed, pdl: bool) -> Tensor:
+    return _prepare_input(x, packed, torch.empty_like(x), pdl) if packed.rotated else x
 
 
-def product(
-    x: Tensor,
+def gemm(
+    x: Tensor,  # [M, K], or [M / top_k, K] for the experts' gate and up
     packed: Packed,
-    out: Tensor,
-    config: Config,
+    out: Tensor,  # [M, N]
+    config: GemmConfig,
     bias: Tensor | None = None,
-    arrivals: Tensor | None = None,
-    tiles: Tiles | None = None,
+    counters: Tensor | None = None,  # without them there is no split-K
+    routes: Routes | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
-    rows, outputs = out.shape
-    count = (len(tiles.experts) if tiles else triton.cdiv(rows, config.rows)) * triton.cdiv(outputs, config.outputs)
-    split = config.split if arrivals is not None and count <= MOST_SPLIT_TILES else 1
-    partials = x.new_empty(count, split, config.rows, config.outputs, dtype=torch.float32) if split > 1 else None
-    product_kernel[count, 1, split](
-        x, *packed[:3], bias, out, partials, arrivals if split > 1 else None, *(tiles or (None, None)), slots,
-        rows, outputs, rows // len(x), *_constants(packed), *config[:3], split, _instruction_run(packed, config, x),
-        vendor(x.device), num_warps=config.warps, num_stages=config.stages, **_overlap(x, slots is None),
+    m, n = out.shape
+    tiles = (len(routes.experts) if routes else triton.cdiv(m, config.block_m)) * triton.cdiv(n, config.block_n)
+    split_k = config.split_k if counters is not None and tiles <= MAX_SPLIT_K_TILES else 1
+    partials = x.new_empty(tiles, split_k, config.block_m, config.block_n, dtype=torch.float32) if split_k > 1 else None
+    gemm_kernel[tiles, 1, split_k](
+        x, *packed.tensors()[:3], bias, out, partials, counters if split_k > 1 else None, *(routes or (None, None)),
+        slots, m, n, m // len(x), _layout(packed), *config[:3], split_k, _mma_run(packed, config, x),
+        num_warps=config.warps, num_stages=config.stages, **_pdl(x, slots is None),
     )  # fmt: skip
     return out
 
 
-def linear_problem(packed: Packed, rows: int) -> Problem:
-    return Problem(format_of(packed.scheme), packed.factors.shape[1], packed.columns, max(8, row_class(rows)))
+def linear_problem(packed: Packed, m: int) -> Problem:
+    return Problem(packed.format, packed.out_features, packed.in_features, max(8, m_bucket(m)))
 
 
-def linear(x: Tensor, packed: Packed, bias: Tensor | None, arrivals: Tensor, config: Config | None = None) -> Tensor:
-    if config is None and hopper.takes_linear(x, packed, bias):
-        if len(x) > MOST_TRANSFORMED_ROWS and packed.rotated:
-            x, packed = transformed(x, packed, overlap=True), packed._replace(balance=packed.balance[:0])
-        return hopper.linear(x, packed, bias)
-    x = transformed(x, packed, overlap=len(x) > 8)
-    config = config or config_for(linear_problem(packed, len(x)), x.device, x.dtype)
-    if not config.rows:
-        return F.linear(x, stored_weights(packed, x.dtype)[0], bias)
-    return product(x, packed, x.new_empty(len(x), packed.factors.shape[1]), config, bias, arrivals)
-
-
-def expert_problem(packed: Packed, chosen: Tensor, experts: int) -> Problem:
-    tokens, top = chosen.shape
-    return Problem(
-        format_of(packed.scheme), packed.factors.shape[1], packed.columns, row_class(tokens, 4096), experts, top
-    )
-
-
-def route(chosen: Tensor, experts: int, rows: int) -> Tiles:
-    if len(chosen) == 1:
-        return Tiles(chosen.flatten(), None)
-    pairs = chosen.numel()
-    count = min(pairs, pairs // rows + experts)
-    tiles = Tiles(chosen.new_empty(count, dtype=torch.int32), chosen.new_empty(count * rows, dtype=torch.int32))
-    block = 128 if pairs <= 128 else 1024
-    route_kernel[(experts,)](chosen, *tiles, pairs, count, rows, block, num_warps=1 if block == 128 else 4)
-    return tiles
-
-
-def routed_experts(
-    x: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
-    gate_up: Sequence[tuple[Packed, Tensor]],
-    down: Sequence[tuple[Packed, Tensor]],
-    local: Tensor,
-    activation: Activation,
+def linear(
+    x: Tensor, packed: Packed, bias: Tensor | None, counters: Tensor, config: GemmConfig | None = None
 ) -> Tensor:
-    """Each bank comes with its slots: where each of the layer's experts lies in it, or -1."""
-    (tokens, top), width, inner = chosen.shape, x.shape[1], down[0][0].columns
-    if len(gate_up) == len(down) == 1 and hopper.takes_experts(x, gate_up[0][0], down[0][0], top, len(local)):
-        return hopper.routed_experts(x, weights, chosen, gate_up[0], down[0], activation)
-    routes: dict[int, Tiles] = {}
+    if config is None and (own := hopper.linear_config(x, packed, bias)):
+        if len(x) > MAX_FUSED_ROTATION_M and packed.rotated:
+            x, packed = _rotated(x, packed, pdl=True), packed._replace(balance=packed.balance[:0])
+        bias = None if bias is None else bias.contiguous()
+        return hopper.gemm(x, packed, x.new_empty(len(x), packed.out_features), own, bias=bias)
+    x = _rotated(x, packed, pdl=len(x) > 8)
+    config = config or config_for(linear_problem(packed, len(x)), x.device, x.dtype)
+    if not config.block_m:
+        return F.linear(x, dequantize(packed, x.dtype)[0], bias)
+    return gemm(x, packed, x.new_empty(len(x), packed.out_features), config, bias, counters)
 
-    def multiply(inputs: Tensor, packed: Packed, slots: Tensor, out: Tensor) -> None:
-        config = config_for(expert_problem(packed, chosen, len(local)), x.device, x.dtype)
-        if config.rows not in routes:
-            routes[config.rows] = route(chosen, len(local), config.rows)
-        product(inputs, packed, out, config, tiles=routes[config.rows], slots=slots)
 
-    projected, activated, results = (x.new_empty(tokens * top, size) for size in (2 * inner, inner, width))
-    for packed, slots in gate_up:
-        multiply(transformed(x, packed, overlap=tokens > 8), packed, slots, projected)
-    for packed, slots in down:
-        prepare_input(projected, activated, packed.balance if packed.rotated else None, activation, chosen, slots)
-        multiply(activated, packed, slots, results)
+def expert_problem(packed: Packed, topk_ids: Tensor, experts: int) -> Problem:
+    tokens, top_k = topk_ids.shape
+    return Problem(packed.format, packed.out_features, packed.in_features, m_bucket(tokens, 4096), experts, top_k)
+
+
+def route(topk_ids: Tensor, experts: int, block_m: int) -> Routes:
+    if len(topk_ids) == 1:
+        return Routes(topk_ids.flatten(), None)
+    pairs = topk_ids.numel()
+    tiles = min(pairs, pairs // block_m + experts)
+    routes = Routes(*(topk_ids.new_empty(size, dtype=torch.int32) for size in (tiles, tiles * block_m)))
+    block, warps = (128, 1) if pairs <= 128 else (1024, 4)
+    route_kernel[(experts,)](topk_ids, *routes, pairs, tiles, block_m, block, num_warps=warps)
+    return routes
+
+
+def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
+    (tokens, top_k), hidden, inner = topk_ids.shape, x.shape[1], experts.down[0][0].in_features
+    if hopper.takes_experts(x, top_k, experts):
+        return hopper.routed_experts(x, topk_weights, topk_ids, experts)
+    routes: dict[int, Routes] = {}
+
+    def grouped_gemm(x: Tensor, packed: Packed, slots: Tensor, out: Tensor) -> None:
+        config = config_for(expert_problem(packed, topk_ids, len(slots)), x.device, x.dtype)
+        if config.block_m not in routes:
+            routes[config.block_m] = route(topk_ids, len(slots), config.block_m)
+        gemm(x, packed, out, config, routes=routes[config.block_m], slots=slots)
+
+    projected, activated, results = (x.new_empty(tokens * top_k, size) for size in (2 * inner, inner, hidden))
+    for packed, slots in experts.gate_up:
+        grouped_gemm(_rotated(x, packed, pdl=tokens > 8), packed, slots, projected)
+    for packed, slots in experts.down:
+        _prepare_input(projected, packed, activated, pdl=False, gating=(experts.activation, topk_ids, slots))
+        grouped_gemm(activated, packed, slots, results)
     out, block = torch.empty_like(x), 256
-    combine_kernel[tokens, triton.cdiv(width, block)](
-        results, weights, chosen, local, out, width, top, triton.next_power_of_2(top), block
-    )
+    launch = combine_kernel[tokens, triton.cdiv(hidden, block)]
+    launch(results, topk_weights, topk_ids, experts.local, out, hidden, top_k, triton.next_power_of_2(top_k), block)
     return out

@@ -6,21 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import reference
-from .activation import Activation
-from .configs import MOST_SPLIT_TILES
+from .configs import MAX_SPLIT_K_TILES
 from .device import uses_triton
+from .moe import Activation, Experts, reference
 from .repack import PLAIN, Packed, scheme_of
-
-Bank = tuple[Packed, Tensor]  # with each expert's slot in it, or -1
 
 _PER_BANK = 5
 _SEPARATOR = "|"
 
 
-def new_arrivals(device: torch.device) -> Tensor:
-    """Counters that a product leaves at zero. Layers that may run at the same time each need their own."""
-    return torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+def split_k_counters(device: torch.device) -> Tensor:
+    """A split-K GEMM leaves them at zero. Layers that may run at the same time each need their own."""
+    return torch.zeros(MAX_SPLIT_K_TILES, dtype=torch.int32, device=device)
 
 
 @torch.library.custom_op("nibblewise::decode", mutates_args=())
@@ -39,33 +36,34 @@ def _(tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) 
 
 
 @torch.library.custom_op("nibblewise::linear", mutates_args=())
-def _linear(x: Tensor, tensors: Sequence[Tensor], scheme: str, bias: Tensor | None, arrivals: Tensor) -> Tensor:
-    packed, rows = Packed._make([*tensors, scheme, x.shape[-1]]), x.reshape(-1, x.shape[-1]).contiguous()
+def _linear(x: Tensor, tensors: Sequence[Tensor], scheme: str, bias: Tensor | None, counters: Tensor) -> Tensor:
+    packed, rows = Packed(scheme, x.shape[-1], *tensors), x.reshape(-1, x.shape[-1]).contiguous()
     from . import dispatch  # It needs Triton, which only a GPU build of torch brings.
 
-    out = dispatch.linear(rows, packed, bias, arrivals) if len(rows) else rows.clone()
-    return out.view(*x.shape[:-1], packed.factors.shape[1])
+    out = dispatch.linear(rows, packed, bias, counters) if len(rows) else rows.clone()
+    return out.view(*x.shape[:-1], packed.out_features)
 
 
 @_linear.register_fake
-def _(x: Tensor, tensors: Sequence[Tensor], scheme: str, bias: Tensor | None, arrivals: Tensor) -> Tensor:
+def _(x: Tensor, tensors: Sequence[Tensor], scheme: str, bias: Tensor | None, counters: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], tensors[0].shape[1])
 
 
-def linear(x: Tensor, packed: Packed, bias: Tensor | None, arrivals: Tensor) -> Tensor:
-    if x.shape[-1] != packed.columns:
-        raise ValueError(f"the input is {x.shape[-1]} wide, and the matrix {packed.columns}")
+def linear(x: Tensor, packed: Packed, bias: Tensor | None, counters: Tensor) -> Tensor:
+    """x [..., K] to [..., N]."""
+    if x.shape[-1] != packed.in_features:
+        raise ValueError(f"the input is {x.shape[-1]} wide, and the matrix {packed.in_features}")
     if packed.scheme == PLAIN:
         weight = packed.codes[0]
         return F.linear(x.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype)).to(x.dtype)
-    return _linear(x, list(packed[:4]), packed.scheme, bias, arrivals)
+    return _linear(x, packed.tensors(), packed.scheme, bias, counters)
 
 
 @torch.library.custom_op("nibblewise::routed_experts", mutates_args=())
 def _routed_experts(
     x: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
     tensors: Sequence[Tensor],
     schemes: str,
     gate_up_banks: int,
@@ -76,13 +74,13 @@ def _routed_experts(
     banks = []
     for number, scheme in enumerate(schemes.split(_SEPARATOR)):
         *own, slots = tensors[number * _PER_BANK : (number + 1) * _PER_BANK]
-        columns = x.shape[1] if number < gate_up_banks else tensors[0].shape[1] // 2
-        banks.append((Packed._make([*own, scheme, columns]), slots))
-    run = reference.routed_experts
+        in_features = x.shape[1] if number < gate_up_banks else tensors[0].shape[1] // 2
+        banks.append((Packed(scheme, in_features, *own), slots))
+    run = reference
     if uses_triton(x.device) and len(x):
         from .dispatch import routed_experts as run
-    inputs = x.contiguous(), weights.contiguous(), chosen.contiguous()
-    return run(*inputs, banks[:gate_up_banks], banks[gate_up_banks:], local, Activation._make([kind, *constants]))
+    experts = Experts(banks[:gate_up_banks], banks[gate_up_banks:], local, Activation._make([kind, *constants]))
+    return run(x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous(), experts)
 
 
 @_routed_experts.register_fake
@@ -90,19 +88,9 @@ def _(x: Tensor, *_others: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def routed_experts(
-    x: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
-    gate_up: Sequence[Bank],
-    down: Sequence[Bank],
-    local: Tensor,
-    activation: Activation,
-) -> Tensor:
-    """The weighted sum of each token's chosen experts, of those with `local[expert] >= 0`."""
-    banks = [*gate_up, *down]
-    tensors = [tensor for packed, slots in banks for tensor in (*packed[:4], slots)]
-    schemes = _SEPARATOR.join([packed.scheme for packed, _ in banks])
-    return _routed_experts(
-        x, weights, chosen, tensors, schemes, len(gate_up), local, activation.kind, list(activation[1:])
-    )
+def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
+    """The weighted sum of each token's local experts. x and the result are [tokens, hidden], topk_* [tokens, top_k]."""
+    gate_up, down, local, (kind, *constants) = experts
+    tensors = [tensor for packed, slots in (*gate_up, *down) for tensor in (*packed.tensors(), slots)]
+    schemes = _SEPARATOR.join([packed.scheme for packed, _ in (*gate_up, *down)])
+    return _routed_experts(x, topk_weights, topk_ids, tensors, schemes, len(gate_up), local, kind, constants)

@@ -21,14 +21,25 @@ PANEL_ROWS, PANEL_COLUMNS = 32, 256
 
 
 class Packed(NamedTuple):
-    """One or more matrices of one shape and scheme: weight = value x group's scale x row's factor."""
+    """One or more matrices of one shape and scheme: weight = value x group's scale x row's scale."""
 
+    scheme: str  # its description, since a torch op takes no object
+    in_features: int
     codes: Tensor  # int32 [B, N, words], or the floats themselves
     scales: Tensor  # [B, N, groups], as stored
-    factors: Tensor  # float32 [B, N]
+    row_scales: Tensor  # float32 [B, N]
     balance: Tensor  # float16 [B, K], or [1, K] if shared; empty if not rotated
-    scheme: str  # its description, since a torch op takes no object
-    columns: int
+
+    def tensors(self) -> list[Tensor]:
+        return [self.codes, self.scales, self.row_scales, self.balance]
+
+    @property
+    def out_features(self) -> int:
+        return self.codes.shape[1]
+
+    @property
+    def format(self) -> KernelFormat:
+        return format_of(self.scheme)
 
     @property
     def rotated(self) -> bool:
@@ -87,7 +98,7 @@ def _planes(packed: Tensor, bits: int) -> Tensor:
 
 
 def in_panels(bits: int, rows: int, columns: int) -> bool:
-    """A product then reads long runs of memory, where rows would give it a few bytes of each."""
+    """A GEMM then reads long runs of memory, where rows would give it a few bytes of each."""
     return bits == 4 and rows % PANEL_ROWS == columns % PANEL_COLUMNS == 0
 
 
@@ -101,11 +112,11 @@ def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int) 
     codes = tensors[scheme.codes_suffix if scheme else "weight"]
     balance = tensors.get(INPUT_VECTOR, codes.new_empty(0, dtype=torch.float16))
     if scheme is None:
-        factors = codes.new_ones(codes.shape[:2], dtype=torch.float32)
-        return Packed(codes, factors[..., None], factors, balance, PLAIN, columns)
-    scales, factors = scheme.codec.kernel_scales(tensors)
+        row_scales = codes.new_ones(codes.shape[:2], dtype=torch.float32)
+        return Packed(PLAIN, columns, codes, row_scales[..., None], row_scales, balance)
+    scales, row_scales = scheme.codec.kernel_scales(tensors)
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
     codes = _planes(codes, scheme.codec.bits)
     if in_panels(scheme.codec.bits, codes.shape[1], columns):
         codes, scales = _panels(codes, columns), _panels(scales, columns)
-    return Packed(codes.contiguous(), scales.contiguous(), factors, balance, scheme_key(scheme), columns)
+    return Packed(scheme_key(scheme), columns, codes.contiguous(), scales.contiguous(), row_scales, balance)

@@ -60,4 +60,4 @@ def test_an_installed_copy_runs_outside_the_checkout(dense, tmp_path, out, how):
     )
     assert verify(out, dense).ok
     carried = {Path(name).name for name in zipfile.ZipFile(next(out.glob("kernels/*.whl"))).namelist()}
-    assert carried > {path.name for path in (ROOT / "schemes").rglob("*.cu*")} > {"product.cu"}
+    assert carried > {path.name for path in (ROOT / "schemes").rglob("*.cu*")} > {"gemm_decode.cu"}

@@ -16,8 +16,8 @@ from schemes.codecs.scalar import gpu
 from schemes.encoding import Statistics, encode
 from schemes.hadamard.gpu import rotate_
 from schemes.kernels import configs, dispatch, repack
-from schemes.kernels.activation import Activation
-from schemes.kernels.ops import new_arrivals
+from schemes.kernels.moe import Activation, Experts
+from schemes.kernels.ops import split_k_counters
 from schemes.nn import Bank
 
 TARGETS = {
@@ -31,7 +31,7 @@ compiled = Counter()
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
-    arguments += (options.pop("OVERLAP"),) if "OVERLAP" in options else ()
+    arguments += (options.pop("PDL"),) if "PDL" in options else ()
     values = dict(zip(kernel.arg_names, arguments, strict=True))
     constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
     signature = {
@@ -43,7 +43,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     compiled[kernel.__name__] += 1
     if "Choice" in values:  # It is used as an index afterwards.
         values["Choice"].zero_()
-    if kernel.__name__ == "product_kernel" and values["X"].dtype != torch.float32:
+    if kernel.__name__ == "gemm_kernel" and values["X"].dtype != torch.float32:
         assert re.search("v_wmma|v_mfma|mma", binary.asm.get("amdgcn") or binary.asm["ptx"]), constants
 
 
@@ -53,19 +53,20 @@ def prepared(scheme, count, rows, columns):
 
 def linear(scheme, rows, dtype):
     x = torch.zeros(rows, 1024, dtype=dtype)
-    dispatch.linear(x, prepared(scheme, 1, 224, 1024), x[0, :224], new_arrivals(x.device))
+    dispatch.linear(x, prepared(scheme, 1, 224, 1024), x[0, :224], split_k_counters(x.device))
 
 
 def experts(scheme, tokens, activation):
-    slots, chosen = torch.arange(4).int(), torch.zeros(tokens, 2).int()
+    slots, topk_ids = torch.arange(4).int(), torch.zeros(tokens, 2).int()
     banks = ([(prepared(scheme, 4, *shape), slots)] for shape in ((512, 256), (256, 256)))
-    dispatch.routed_experts(torch.zeros(tokens, 256).bfloat16(), chosen.float(), chosen, *banks, slots, activation)
+    x = torch.zeros(tokens, 256).bfloat16()
+    dispatch.routed_experts(x, topk_ids.float(), topk_ids, Experts(*banks, slots, activation))
 
 
 JITFunction.run = compile_instead
 dispatch.vendor = configs.vendor = lambda device: {"hip": "amd", "cuda": "nvidia"}[TARGET.backend]
-dispatch.overlaps = lambda device: TARGET.backend == "cuda"
-dispatch.has_warp_groups = lambda device: True
+dispatch.has_pdl = lambda device: TARGET.backend == "cuda"
+dispatch.has_wgmma = lambda device: True
 for scheme in {repack.format_of(repack.scheme_key(s)): s for s in all_schemes()}.values():
     linear(scheme, 1, torch.bfloat16)
     linear(scheme, 2048, torch.bfloat16)

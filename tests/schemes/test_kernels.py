@@ -8,7 +8,7 @@ import torch
 from schemes import BlockScales, Table, all_schemes, get_scheme
 from schemes.encoding import Statistics, encode
 from schemes.kernels import dispatch, ops
-from schemes.kernels.configs import Config
+from schemes.kernels.configs import GemmConfig
 from schemes.nn import QuantizedLinear, Rows
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import ACTIVATIONS, DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, dequantized, exact
@@ -32,10 +32,10 @@ def test_dequantize(scheme):
 @every_dtype
 def test_linear_with_ragged_sizes_and_bias(scheme, dtype):
     packed, (weight,) = bank(scheme, 1, 75, ragged_width(scheme))
-    bias, arrivals = torch.randn(75, device=DEVICE).to(dtype) * 0.1, ops.new_arrivals(DEVICE)
+    bias, counters = torch.randn(75, device=DEVICE).to(dtype) * 0.1, ops.split_k_counters(DEVICE)
     for rows in (1, 16, 47, 300) if dtype == HALF else (3,):
-        x = torch.randn(rows, packed.columns, device=DEVICE).to(dtype)
-        assert relative_error(ops.linear(x, packed, bias, arrivals), exact(x, weight, bias)) < TOLERANCE[dtype]
+        x = torch.randn(rows, packed.in_features, device=DEVICE).to(dtype)
+        assert relative_error(ops.linear(x, packed, bias, counters), exact(x, weight, bias)) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("name", ["rfa", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"])
@@ -54,7 +54,9 @@ def test_matrices_in_panels(name):
 def test_other_tables_in_any_order(entries, dtype):
     packed, (weight,) = bank(replace(get_scheme("rfa"), values=Table(tuple(entries))), 1, 64, 256)
     x = torch.randn(2, 256, device=DEVICE).to(dtype)
-    assert relative_error(ops.linear(x, packed, None, ops.new_arrivals(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
+    assert (
+        relative_error(ops.linear(x, packed, None, ops.split_k_counters(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
+    )
 
 
 @pytest.mark.parametrize("name", ["rfa_rot", "mxfp4_16", "nvfp4", "rfi8", "fp8_channel"])
@@ -62,25 +64,29 @@ def test_other_tables_in_any_order(entries, dtype):
 def test_huge_activations_do_not_overflow(name, dtype):
     packed, (weight,) = bank(get_scheme(name), 1, 64, 1024)
     x = (torch.randn(2, 1024, device=DEVICE).sign() * 1e4).to(dtype)
-    assert relative_error(ops.linear(x, packed, None, ops.new_arrivals(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
+    assert (
+        relative_error(ops.linear(x, packed, None, ops.split_k_counters(DEVICE)), exact(x, weight)) < TOLERANCE[dtype]
+    )
 
 
 @pytest.mark.parametrize(
-    "config", [Config(8, 32, 128, 4, 2, 3), Config(16, 64, 256, 2, 2, 3), Config(16, 64, 128, 8, 4, 3)], ids=str
+    "config",
+    [GemmConfig(8, 32, 128, 4, 2, 3), GemmConfig(16, 64, 256, 2, 2, 3), GemmConfig(16, 64, 128, 8, 4, 3)],
+    ids=str,
 )
-def test_split_products_are_repeatable_and_reset_their_counters(config):
+def test_split_k_gemms_are_repeatable_and_reset_their_counters(config):
     packed, (weight,) = bank(get_scheme("rfa"), 1, 200, 1408)
-    x, arrivals = torch.randn(5, 1408, device=DEVICE).to(HALF), ops.new_arrivals(DEVICE)
-    results = [dispatch.linear(x, packed, None, arrivals, config) for _ in range(200 if ON_GPU else 2)]
+    x, counters = torch.randn(5, 1408, device=DEVICE).to(HALF), ops.split_k_counters(DEVICE)
+    results = [dispatch.linear(x, packed, None, counters, config) for _ in range(200 if ON_GPU else 2)]
     assert relative_error(results[0], exact(x, weight)) < TOLERANCE[HALF]
-    assert all(torch.equal(result, results[0]) for result in results) and not arrivals.any()
+    assert all(torch.equal(result, results[0]) for result in results) and not counters.any()
 
 
 def test_inputs_may_be_batched_strided_or_empty():
     packed, (weight,) = bank(get_scheme("rfa_rot"), 1, 40, 64)
-    x, arrivals = torch.randn(2, 3, 128, device=DEVICE)[..., ::2], ops.new_arrivals(DEVICE)
-    assert relative_error(ops.linear(x, packed, None, arrivals), exact(x, weight)) < TOLERANCE[torch.float32]
-    assert ops.linear(x[0, :0], packed, None, arrivals).shape == (0, 40)
+    x, counters = torch.randn(2, 3, 128, device=DEVICE)[..., ::2], ops.split_k_counters(DEVICE)
+    assert relative_error(ops.linear(x, packed, None, counters), exact(x, weight)) < TOLERANCE[torch.float32]
+    assert ops.linear(x[0, :0], packed, None, counters).shape == (0, 40)
 
 
 @every_scheme
@@ -93,9 +99,9 @@ def test_routed_experts(scheme):
 @every_dtype
 def test_mixed_experts_under_expert_parallelism(tokens, dtype):
     layer = Layer(["rfa_rot", None, "elsewhere", "rfa_rot", "fp8_block"], dtype)
-    x, weights, chosen = layer.inputs(tokens, top=3)
-    chosen[1:2], chosen[2:3] = 3, -1  # One expert three times, and a padding token.
-    layer.check(layer(x, weights, chosen), x, weights, chosen)
+    x, weights, topk_ids = layer.inputs(tokens, top_k=3)
+    topk_ids[1:2], topk_ids[2:3] = 3, -1  # One expert three times, and a padding token.
+    layer.check(layer(x, weights, topk_ids), x, weights, topk_ids)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
@@ -123,14 +129,11 @@ def test_a_module_fuses_matrices_at_any_row(scheme, on_kernels, monkeypatch):
 
 
 def test_the_ops_compile_as_one_graph():
-    layer, (packed, _), arrivals = (
-        Layer(["rfa_rot"] * 2, HALF),
-        bank(get_scheme("rfa"), 1, 160, 160),
-        ops.new_arrivals(DEVICE),
-    )
+    layer, counters = Layer(["rfa_rot"] * 2, HALF), ops.split_k_counters(DEVICE)
+    packed, _ = bank(get_scheme("rfa"), 1, 160, 160)
 
-    def model(x, weights, chosen):
-        return layer(ops.linear(x, packed, None, arrivals) * 2, weights, chosen)
+    def model(x, weights, topk_ids):
+        return layer(ops.linear(x, packed, None, counters) * 2, weights, topk_ids)
 
     inputs = layer.inputs(3)
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
@@ -140,14 +143,11 @@ def test_the_ops_compile_as_one_graph():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4, 300])
 def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
-    layer, (packed, _), arrivals = (
-        Layer(["rfa_rot"] * 6, HALF),
-        bank(get_scheme("rfa"), 1, 160, 160),
-        ops.new_arrivals(DEVICE),
-    )
+    layer, counters = Layer(["rfa_rot"] * 6, HALF), ops.split_k_counters(DEVICE)
+    packed, _ = bank(get_scheme("rfa"), 1, 160, 160)
 
-    def model(x, weights, chosen):
-        return layer(ops.linear(x, packed, None, arrivals), weights, chosen)
+    def model(x, weights, topk_ids):
+        return layer(ops.linear(x, packed, None, counters), weights, topk_ids)
 
     held, fresh, graph = layer.inputs(tokens), layer.inputs(tokens), torch.cuda.CUDAGraph()
     expected = model(*fresh)
@@ -161,15 +161,15 @@ def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["rfa_rot", "rfi5"])
-def test_kernels_that_overlap_wait_for_their_inputs(name):
-    """A chain of products in a graph, whose buffers are reused, against the same with a pause after each."""
-    layer, arrivals = Layer([name] * 4, HALF, width=1024, inner=256), ops.new_arrivals(DEVICE)
+def test_kernels_under_pdl_wait_for_their_inputs(name):
+    """A chain of GEMMs in a graph, whose buffers are reused, against the same with a pause after each."""
+    layer, counters = Layer([name] * 4, HALF, width=1024, inner=256), ops.split_k_counters(DEVICE)
     packed, _ = bank(get_scheme(name), 1, 1024, 1024)
-    packed.factors.mul_(2)
+    packed.row_scales.mul_(2)
 
     def chain(pause, x, *route):
         for step in range(24):
-            x = ops.linear(x if step % 8 < 7 else x + layer(x, *route), packed, None, arrivals)
+            x = ops.linear(x if step % 8 < 7 else x + layer(x, *route), packed, None, counters)
             pause()
         return x
 

@@ -7,7 +7,7 @@ from schemes import get_scheme
 from schemes.encoding import Statistics, encode
 from schemes.hadamard.reference import rotate
 from schemes.kernels import dispatch, ops
-from schemes.kernels.activation import Activation
+from schemes.kernels.moe import Activation, Experts
 from schemes.kernels.repack import prepare
 from schemes.nn import Bank, Rows
 from tests.support.checkpoints import relative_error
@@ -49,7 +49,7 @@ def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True)
 
 def dequantized(packed, dtype):
     """[B, N, K] through the kernel, as the scheme's `decode` gives it."""
-    weights = dispatch.stored_weights(packed, torch.float32 if packed.rotated else dtype)
+    weights = dispatch.dequantize(packed, torch.float32 if packed.rotated else dtype)
     return (rotate(weights) / packed.balance[:, None] if packed.rotated else weights).to(dtype)
 
 
@@ -71,17 +71,18 @@ class Layer:
                 packed, weights = bank(name and get_scheme(name), len(experts), *shape, dtype, shared_balance=not stage)
                 self.banks[stage].append((packed, slots))
                 self.weights[stage].update(zip(experts, weights, strict=True))
+        self.experts = Experts(*self.banks, self.local, self.activation)
 
-    def inputs(self, tokens, top=2, size=1.0):
-        weights, chosen = torch.rand(tokens, len(self.local), device=DEVICE).topk(top)
-        return (torch.randn(tokens, self.width, device=DEVICE) * size).to(self.dtype), weights, chosen.int()
+    def inputs(self, tokens, top_k=2, size=1.0):
+        weights, topk_ids = torch.rand(tokens, len(self.local), device=DEVICE).topk(top_k)
+        return (torch.randn(tokens, self.width, device=DEVICE) * size).to(self.dtype), weights, topk_ids.int()
 
     def __call__(self, *inputs):
-        return ops.routed_experts(*inputs, *self.banks, self.local, self.activation)
+        return ops.routed_experts(*inputs, self.experts)
 
-    def check(self, result, x, weights, chosen):
+    def check(self, result, x, weights, topk_ids):
         expected = torch.zeros_like(x, dtype=torch.float64)
         for expert in self.weights[0]:
             output = exact(self.activation.apply(exact(x, self.weights[0][expert])), self.weights[1][expert])
-            expected += output * (weights * (chosen == expert)).sum(1, keepdim=True)
+            expected += output * (weights * (topk_ids == expert)).sum(1, keepdim=True)
         assert relative_error(result, expected) < 5 * TOLERANCE[self.dtype]

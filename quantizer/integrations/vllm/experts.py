@@ -13,7 +13,7 @@ from model_registry import unpadded_expert_width
 from quantizer.core import QuantizeError
 from quantizer.formats import plugin_suffix
 from schemes import Scheme
-from schemes.kernels.activation import Activation
+from schemes.kernels.moe import Activation
 from schemes.nn import QuantizedExperts
 
 from . import loading

@@ -103,7 +103,7 @@ class PackedLinearMethod(LinearMethodBase):
             delattr(layer, name)
         layer.quantized.repack()
         # vLLM's latent attention looks for this name, to learn the device.
-        layer.register_buffer("weight_packed", layer.quantized.arrivals.new_empty(0), persistent=False)
+        layer.register_buffer("weight_packed", layer.quantized.counters.new_empty(0), persistent=False)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return layer.quantized(x, bias)

@@ -1,4 +1,4 @@
-// Brings the inputs into shared memory, by way of the experts' activation, balancing and rotation.
+// Brings x into shared memory, by way of the experts' activation, balancing and rotation.
 
 #include "weights.cuh"
 
@@ -46,13 +46,13 @@ INLINE void hadamard(float (&v)[8]) {
 struct Piece {
     uint4 values, up, balance;
 
-    INLINE void fetch(const unsigned short* x, const unsigned short* factors, int width, bool wanted) {
+    INLINE void fetch(const unsigned short* x, const unsigned short* balances, int k, bool wanted) {
         // Only a last step that is not whole multiplies what is not wanted into a result.
         if (!PANELS) values = up = {}, balance = {0x3C003C00, 0x3C003C00, 0x3C003C00, 0x3C003C00};
         if (!wanted) return;
         values = __ldcg((const uint4*)x);  // Past the cache, whose lines may be older than the launch before this.
-        if (ACTIVATION != none) up = __ldcg((const uint4*)(x + width));
-        if (ROTATED) balance = *(const uint4*)factors;
+        if (ACTIVATION != none) up = __ldcg((const uint4*)(x + k));
+        if (ROTATED) balance = *(const uint4*)balances;
     }
 
     INLINE uint4 transformed() const {
@@ -70,64 +70,64 @@ struct Piece {
     }
 };
 
-// The ACROSS warps that work on the same steps are a team. They bring in the inputs of ROUNDS steps at a time.
-constexpr int PIECES_IN_STEP = STEP / 8, LINES_AT_ONCE = 32 * ACROSS / PIECES_IN_STEP,
-              PIECES = ROUNDS * ROWS / LINES_AT_ONCE;
-typedef uint4 Chunk[ROUNDS * ROWS * PIECES_IN_STEP];
+// The TILES_N warps that work on the same steps are a K slice. They bring in x for ROUNDS steps at a time.
+constexpr int PIECES_IN_STEP = BLOCK_K / 8, LINES_AT_ONCE = 32 * TILES_N / PIECES_IN_STEP,
+              PIECES = ROUNDS * BLOCK_M / LINES_AT_ONCE;
+typedef uint4 Chunk[ROUNDS * BLOCK_M * PIECES_IN_STEP];
 
 // Spreads what eight lanes read or write together over all the banks.
-INLINE u32 swizzled(u32 piece, u32 row) { return piece ^ (piece >> 2 & 2) ^ (ROWS > 1 ? row & 1 : 0); }
+INLINE u32 swizzled(u32 piece, u32 row) { return piece ^ (piece >> 2 & 2) ^ (BLOCK_M > 1 ? row & 1 : 0); }
 
-class InputQueue {
+class InputPipeline {
     const unsigned short *const x, *const balance;
-    const int width, rows, end;
+    const int k, rows, end;
     int column;
     Piece pieces[PIECES] = {};
 
-    static INLINE u32 own_line() { return threadIdx.x % (32 * ACROSS) / PIECES_IN_STEP; }
-    static INLINE u32 own_piece() { return GROUPED ? threadIdx.x % 4 * 4 + threadIdx.x / 4 % 4 : threadIdx.x % 16; }
+    static INLINE u32 own_line() { return threadIdx.x % (32 * TILES_N) / PIECES_IN_STEP; }
+    static INLINE u32 own_piece() { return WGMMA ? threadIdx.x % 4 * 4 + threadIdx.x / 4 % 4 : threadIdx.x % 16; }
 
   public:
-    INLINE InputQueue(const unsigned short* x, const unsigned short* balance, int width, int rows, int first, int end)
-        : x(x + own_line() % ROWS * width),
+    INLINE InputPipeline(const unsigned short* x, const unsigned short* balance, int k, int rows, int first, int end)
+        : x(x + own_line() % BLOCK_M * k),
           balance(balance),
-          width(width),
-          rows(rows - own_line() % ROWS),
-          end(min(end * STEP, width)),
-          column((first + own_line() / ROWS * DEEP) * STEP + own_piece() * 8) {
-        if (ROTATED && threadIdx.x * 64 < width) prefetch(balance + threadIdx.x * 64);
+          k(k),
+          rows(rows - own_line() % BLOCK_M),
+          end(min(end * BLOCK_K, k)),
+          column((first + own_line() / BLOCK_M * SLICES_K) * BLOCK_K + own_piece() * 8) {
+        if (ROTATED && threadIdx.x * 64 < k) prefetch(balance + threadIdx.x * 64);
     }
 
     INLINE void fetch() {
 #pragma unroll
         for (int i = 0; i < PIECES; i++) {
-            const int row = i * LINES_AT_ONCE % ROWS, at = column + i * LINES_AT_ONCE / ROWS * DEEP * STEP;
-            pieces[i].fetch(x + at + row * width, balance + at, width, row < rows && at < end);
+            const int row = i * LINES_AT_ONCE % BLOCK_M, at = column + i * LINES_AT_ONCE / BLOCK_M * SLICES_K * BLOCK_K;
+            pieces[i].fetch(x + at + row * k, balance + at, k, row < rows && at < end);
         }
-        column += ROUNDS * DEEP * STEP;
+        column += ROUNDS * SLICES_K * BLOCK_K;
     }
 
     // Stores what was fetched, and fetches the next chunk.
     INLINE void advance(uint4* chunk) {
 #pragma unroll
         for (int i = 0; i < PIECES; i++) {
-            if constexpr (GROUPED) {
+            if constexpr (WGMMA) {
                 // Reordered so that each lane's weights are neighbours:
                 // pair j of word w goes to [j / 2][row][w][j % 2].
                 const u32 lane = threadIdx.x % 32, row = own_line() / 2 * 2 + lane / 4 % 2;
-                uint4* place = chunk + (lane / 16 * ROWS + row) * 8 + ((lane % 4 * 2 + lane / 8 % 2) ^ row % 8);
-                store_transposed(place + i * LINES_AT_ONCE * 8, pieces[i].values);
+                uint4* place = chunk + (lane / 16 * BLOCK_M + row) * 8 + ((lane % 4 * 2 + lane / 8 % 2) ^ row % 8);
+                stmatrix(place + i * LINES_AT_ONCE * 8, pieces[i].values);
             } else {
                 uint4* place = chunk + own_line() * PIECES_IN_STEP + swizzled(own_piece(), own_line());
                 place[i * LINES_AT_ONCE * PIECES_IN_STEP] = pieces[i].transformed();
             }
         }
-        if (GROUPED) show_stores_to_products();
+        if (WGMMA) fence_proxy_async();
         fetch();
     }
 };
 
-INLINE void await_team() {
-    if (ACROSS == 1) __syncwarp();
-    else await_threads(DEEP == 1 ? 0 : 1 + threadIdx.x / (32 * ACROSS), 32 * ACROSS);
+INLINE void sync_slice() {
+    if (TILES_N == 1) __syncwarp();
+    else named_barrier_sync(SLICES_K == 1 ? 0 : 1 + threadIdx.x / (32 * TILES_N), 32 * TILES_N);
 }

@@ -34,7 +34,7 @@ INLINE float from_float16(u32 bits) {
 INLINE float from_half(u32 bits) { return BFLOAT16 ? __uint_as_float(bits << 16) : from_float16(bits); }
 
 // Each half of `pair`, times the low half of `terms`, plus its high half.
-INLINE u32 times_plus(u32 pair, u32 terms) {
+INLINE u32 fma_pair(u32 pair, u32 terms) {
     u32 result;
     asm("{.reg .b16 low, high; .reg .b32 b, c; mov.b32 {low, high}, %2; mov.b32 b, {low, low}; mov.b32 c, {high, high};"
         "fma.rn." HALF "x2 %0, %1, b, c;}"
@@ -49,16 +49,16 @@ INLINE float reciprocal(float value) {
 }
 
 // Unlike __byte_perm, a selector with its top bit set gives the sign of the byte that it picks.
-INLINE u32 permute(u32 low, u32 high, u32 selectors) {
+INLINE u32 prmt(u32 low, u32 high, u32 selectors) {
     u32 result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
     return result;
 }
 
-// --- Copies to shared memory that run in the background. Those that are not `wanted` write zeros.
+// --- Asynchronous copies to shared memory. Those that are not `wanted` write zeros.
 
 template <int BYTES>
-INLINE void start_copy(void* to, const void* from, bool wanted) {
+INLINE void cp_async(void* to, const void* from, bool wanted) {
     const u32 address = shared_address(to), size = wanted ? BYTES : 0;
     if constexpr (BYTES == 16) {
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size)
@@ -69,38 +69,38 @@ INLINE void start_copy(void* to, const void* from, bool wanted) {
     }
 }
 
-INLINE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int OPEN>
-INLINE void await_copies() {
+INLINE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(OPEN) : "memory");
 }
 
 INLINE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(place)); }
 
 // Lanes 4g to 4g + 3 write their words j side by side, at the place that lane 8j + g names.
-INLINE void store_transposed(uint4* place, uint4 v) {
+INLINE void stmatrix(uint4* place, uint4 v) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(place)),
                  "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                  : "memory");
 }
 
-INLINE void await_threads(int barrier, int count) {
+INLINE void named_barrier_sync(int barrier, int count) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
-// --- Overlap with the launches before and after.
+// --- Programmatic dependent launch (PDL).
 
-INLINE void await_earlier_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-INLINE void allow_next_launch() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // --- Blocks of one cluster.
 
-INLINE void announce_start() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-INLINE void announce_writes() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
-INLINE void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-INLINE void send(float4* place, int rank, float4 v) {
+INLINE void store_to_rank(float4* place, int rank, float4 v) {
     asm volatile(
         "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
         "st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}" ::
@@ -109,36 +109,36 @@ INLINE void send(float4* place, int rank, float4 v) {
         : "memory");
 }
 
-// --- Matrix products.
+// --- Tensor cores. The weights are the A operand, so an instruction's m is our N, and its n our M.
 
-// One warp: 16 outputs x 16 inputs x 8 rows.
-INLINE void multiply(float* sums, uint2 upper, uint2 lower, u32 x0, u32 x1) {
+// One warp: 16 of N x 16 of K x 8 tokens.
+INLINE void mma(float* acc, uint2 upper, uint2 lower, u32 x0, u32 x1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF "." HALF
         ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(x0), "r"(x1));
 }
 
-// Four warps, in the background: 64 outputs x 16 inputs x ROWS rows, which lie in swizzled lines of 128 bytes.
-INLINE void start_product(float* sums, uint2 upper, uint2 lower, u32 rows) {
-    const unsigned long long descriptor = 1ull << 62 | 64ull << 32 | (1 << 16) + rows;
-#if GROUPED  // The launcher spells out the two lists, whose length depends on ROWS.
+// A warpgroup, asynchronously: 64 of N x 16 of K x BLOCK_M tokens, which lie in swizzled lines of 128 bytes.
+INLINE void wgmma(float* acc, uint2 upper, uint2 lower, u32 x_tile) {
+    const unsigned long long descriptor = 1ull << 62 | 64ull << 32 | (1 << 16) + x_tile;
+#if WGMMA  // The launcher spells out the two lists, whose length depends on BLOCK_M.
     asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32." HALF "." HALF " " OPERANDS ", 1, 1, 1, 0;"
-                 : SUMS
+                 : ACCUMULATORS
                  : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "l"(descriptor));
 #endif
 }
 
-INLINE u32 product_address(const uint4* rows) { return (shared_address(rows) & 0x3FFFF) / 16; }
-INLINE void show_stores_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE u32 wgmma_address(const uint4* x_tile) { return (shared_address(x_tile) & 0x3FFFF) / 16; }
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int OPEN>
-INLINE void await_products() {
+INLINE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(OPEN) : "memory");
 }
 
 // Keeps the compiler from moving a register's use across the three calls above.
-INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-INLINE void pin(uint2& value) { asm volatile("" : "+r"(value.x), "+r"(value.y)::"memory"); }
+INLINE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void fence_operand(uint2& value) { asm volatile("" : "+r"(value.x), "+r"(value.y)::"memory"); }

@@ -1,4 +1,4 @@
-"""Compiles and launches CUDA source, with the compiler and the bindings that torch's CUDA builds install."""
+"""Compiles and launches CUDA source, with the NVRTC and the bindings that torch's CUDA builds install."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .blocks import MOST_SHARED_BYTES
+from .configs import MAX_SHARED_BYTES
 
 _REMEDY = "NIBBLEWISE_TRITON_ONLY=1 avoids the CUDA kernel"
 
@@ -37,7 +37,7 @@ def has_compiler() -> bool:
 
 @cache
 def compiled(kernel: Kernel) -> tuple[bytes, str]:
-    """With the compiler's remarks."""
+    """The cubin, and NVRTC's log."""
     from cuda.bindings import nvrtc
 
     folder = Path(__file__).parent
@@ -63,7 +63,7 @@ def _loaded(kernel: Kernel, context: int) -> Any:
     module = _checked(driver.cuModuleLoadData(compiled(kernel)[0]))
     function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
     shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _checked(driver.cuFuncSetAttribute(function, shared, MOST_SHARED_BYTES))
+    _checked(driver.cuFuncSetAttribute(function, shared, MAX_SHARED_BYTES))
     return function
 
 
@@ -77,7 +77,7 @@ def _context(device: torch.device) -> int:
 
 
 def tensor_map(x: torch.Tensor, rows: int, columns: int) -> ctypes.Array[ctypes.c_char]:
-    """Tells the copy engine how to fetch such tiles of a 16-bit matrix. What lies outside it reads as zero."""
+    """Tells TMA how to fetch such tiles of a 16-bit matrix. What lies outside it reads as zero."""
     from cuda.bindings import driver
 
     _context(x.device)
@@ -108,19 +108,19 @@ def launch(
     warps: int,
     shared_bytes: int,
 ) -> None:
-    """On the current device. The kernel may start before the one before it ends; a cluster spans the second axis."""
+    """On the current device, with programmatic dependent launch (PDL). A cluster spans the grid's second axis."""
     from cuda.bindings import driver
 
     context = _context(device)
-    overlap, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
+    pdl, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
     cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, grid[1], 1
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = 32 * warps, 1, 1
     config.sharedMemBytes, config.hStream = shared_bytes, torch.cuda.current_stream(device).cuda_stream
-    config.attrs, config.numAttrs = [overlap, cluster], 1 + (grid[1] > 1)
+    config.attrs, config.numAttrs = [pdl, cluster], 1 + (grid[1] > 1)
     pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     _checked(driver.cuLaunchKernelEx(config, _loaded(kernel, context), ctypes.addressof(pointers), 0))

@@ -1,4 +1,7 @@
-"""Table look-ups in registers: a table's 16 bytes fill four words, and byte permutes pick from them."""
+"""Table look-ups in registers: a table's 16 bytes fill four words, and byte permutes pick from them.
+
+`W` is a `WeightLayout`; `repack.format_of` says what its table holds.
+"""
 
 import triton
 import triton.language as tl
@@ -53,40 +56,23 @@ BFLOAT16_SHRINK = tl.constexpr(2.0**22)
 
 
 @triton.jit
-def in_order(
-    w0: tl.tensor,
-    w1: tl.tensor,
-    w2: tl.tensor,
-    w3: tl.tensor,
-    w4: tl.tensor,
-    w5: tl.tensor,
-    w6: tl.tensor,
-    w7: tl.tensor,
-) -> tl.tensor:
-    even, odd = tl.join(tl.join(w0, w4), tl.join(w2, w6)), tl.join(tl.join(w1, w5), tl.join(w3, w7))
-    return tl.reshape(tl.join(even, odd), [w0.shape[0], w0.shape[1] * 8])
+def interleave(w: tl.tuple) -> tl.tensor:
+    """Eight tiles [N, K / 8] to one [N, K], whose column 8i + j is column i of `w[j]`."""
+    even, odd = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6])), tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
+    return tl.reshape(tl.join(even, odd), [w[0].shape[0], w[0].shape[1] * 8])
 
 
 @triton.jit
-def nibbles_on_nvidia(words: tl.tensor, scale: tl.tensor, TABLE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def nibbles_on_nvidia(words: tl.tensor, scale: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Eight scaled weights from each word, for a table that has `_halves`."""
     zero = tl.zeros_like(words)
-    operands = [
-        words,
-        scale,
-        zero + TABLE[4],
-        zero + TABLE[5],
-        zero + TABLE[6],
-        zero + TABLE[7],
-        zero + TABLE[8],
-        zero + TABLE[9],
-    ]
+    d0, d1, d2, d3, middle, side = [zero + W.table[i] for i in (4, 5, 6, 7, 8, 9)]
+    operands = [words, scale, d0, d1, d2, d3, middle, side]
     if tl.bfloat16 == DTYPE:
         weights = tl.inline_asm_elementwise(_TO_BFLOAT16, _OPERANDS, operands, _EIGHT_BFLOAT16, True, 1)
     else:
         weights = tl.inline_asm_elementwise(_TO_FLOAT16, _OPERANDS, operands, _EIGHT_FLOAT16, True, 1)
-    w0, w1, w2, w3, w4, w5, w6, w7 = weights
-    return in_order(w0, w1, w2, w3, w4, w5, w6, w7)
+    return interleave(weights)
 
 
 @triton.jit
@@ -95,9 +81,9 @@ def _byte(low: tl.tensor, high: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, VENDOR: tl.constexpr) -> tl.tensor:
+def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, W: tl.constexpr) -> tl.tensor:
     """Each selector byte, 0 to 7, picks one of the bytes of the two words."""
-    if VENDOR == "amd":
+    if W.vendor == "amd":
         picked = tl.inline_asm_elementwise(
             "v_perm_b32 $0, $1, $2, $3", "=v,v,v,v", [high, low, selectors], tl.int32, True, 1
         )
@@ -109,12 +95,12 @@ def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor, VENDOR: tl.c
 
 
 @triton.jit
-def _four_entries(codes: tl.tensor, TABLE: tl.constexpr, VENDOR: tl.constexpr) -> tl.tensor:
+def _four_entries(codes: tl.tensor, W: tl.constexpr) -> tl.tensor:
     """For the code in the low nibble of each byte."""
     zero, low = tl.zeros_like(codes), codes & 0x07070707
-    first = _permute(zero + TABLE[0], zero + TABLE[1], low, VENDOR)
-    second = _permute(zero + TABLE[2], zero + TABLE[3], low, VENDOR)
-    return _permute(first, second, ((codes >> 1) & 0x04040404) | 0x03020100, VENDOR)
+    first = _permute(zero + W.table[0], zero + W.table[1], low, W)
+    second = _permute(zero + W.table[2], zero + W.table[3], low, W)
+    return _permute(first, second, ((codes >> 1) & 0x04040404) | 0x03020100, W)
 
 
 @triton.jit
@@ -123,17 +109,14 @@ def _scaled(entries: tl.tensor, BYTE: tl.constexpr, scale: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def nibbles(words: tl.tensor, scale: tl.tensor, TABLE: tl.constexpr, VENDOR: tl.constexpr) -> tl.tensor:
+def nibbles(words: tl.tensor, scale: tl.tensor, W: tl.constexpr) -> tl.tensor:
     """The same as float32, on any device."""
-    even, odd = _four_entries(words, TABLE, VENDOR), _four_entries(words >> 4, TABLE, VENDOR)
-    return in_order(
-        _scaled(even, 0, scale), _scaled(odd, 0, scale), _scaled(even, 1, scale), _scaled(odd, 1, scale),
-        _scaled(even, 2, scale), _scaled(odd, 2, scale), _scaled(even, 3, scale), _scaled(odd, 3, scale),
-    )  # fmt: skip
+    entries = _four_entries(words, W), _four_entries(words >> 4, W)
+    return interleave([_scaled(entries[i % 2], i // 2, scale) for i in (0, 1, 2, 3, 4, 5, 6, 7)])
 
 
 @triton.jit
-def small_table(codes: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+def small_table(codes: tl.tensor, W: tl.constexpr) -> tl.tensor:
     """For tables of up to eight entries."""
     zero = tl.zeros_like(codes)
-    return (_byte(zero + TABLE[0], zero + TABLE[1], codes) - 128).to(tl.float32)
+    return (_byte(zero + W.table[0], zero + W.table[1], codes) - 128).to(tl.float32)

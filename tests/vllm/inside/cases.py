@@ -12,6 +12,10 @@ import building
 def log_probabilities(case):
     from vllm import LLM, SamplingParams
 
+    from schemes.kernels.hopper import runtime
+
+    launched, launch = [], runtime.launch
+    runtime.launch = lambda kernel, *rest: (launched.append(kernel.name), launch(kernel, *rest))
     engine = LLM(**case["engine"])
     asked = SamplingParams(
         temperature=0, max_tokens=8, prompt_logprobs=0, logprobs=0, ignore_eos=True, detokenize=False
@@ -19,11 +23,10 @@ def log_probabilities(case):
     (answer,) = engine.generate([{"prompt_token_ids": case["ids"]}], asked, use_tqdm=False)
     ids, entries = case["ids"] + list(answer.outputs[0].token_ids), answer.prompt_logprobs + answer.outputs[0].logprobs
     from schemes.kernels import configs
-    from schemes.kernels.hopper import launchers
 
     result = {"ids": ids, "values": [entry[token].logprob for entry, token in zip(entries[1:], ids[1:], strict=True)]}
     engine.llm_engine.engine_core.shutdown()
-    result["cuda_kernels"] = [kind.cache_info().currsize for kind in (launchers._kernel, launchers._tiled_kernel)]
+    result["cuda_kernels"] = [launched.count(name) for name in ("gemm_decode", "gemm_prefill")]
     return result | {"tuned": len(configs._tuned), "package": configs.__file__}
 
 
