@@ -6,7 +6,16 @@ from .draft import draft_family
 from .family import Family, all_families, built_in, find_family, hub_id, load_family
 from .kv_cache import KV_BYTES, Workload, layer_cache_bytes
 from .patterns import compress, expand, ranges
-from .quirks import MLX_SHIFTED, MLX_TURNED, TRANSFORMERS_WRAPPERS, llama_cpp_names, padded_rows, unpadded_expert_width
+from .quirks import (
+    MLX_SHIFTED,
+    MLX_TURNED,
+    SGLANG_DRAFT,
+    TRANSFORMERS_WRAPPERS,
+    llama_cpp_names,
+    padded_rows,
+    sglang_finds_quark_block_scales,
+    unpadded_expert_width,
+)
 from .rules import ATTENTION, FEED_FORWARD, ROLES, RegistryError
 from .schema import validate
 

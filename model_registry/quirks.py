@@ -1,4 +1,4 @@
-"""What MLX, llama.cpp, transformers and vLLM do differently for particular models."""
+"""What MLX, llama.cpp, transformers, vLLM and SGLang do differently for particular models."""
 
 from typing import Any
 
@@ -10,6 +10,10 @@ MLX_SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".
 
 # Model types that transformers has only as the text model of another class.
 TRANSFORMERS_WRAPPERS = {"step3p5": "Step3p7ForConditionalGeneration"}
+
+# SGLang's name for an MTP layer that the checkpoint numbers after the others.
+SGLANG_DRAFT = "model.decoder"
+_SGLANG_RENAMES_SCALES = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2", "kimi_k25", "kimi_k3")
 
 _LLAMA_CPP_ENDINGS = {"routed_expert": "_exps", "shared_expert": "_shexp", "dense_mlp": ""}
 # Attention whose name says more than its part, by the last word of the checkpoint's name.
@@ -33,6 +37,11 @@ def llama_cpp_names(target: Target) -> list[str]:
     else:
         names = (f"ffn_{part}{ending}", *([f"ffn_gate_up{ending}"] if part != "down" else []))
     return [f"blk.{place.layer}.{name}.weight" for name in names] if place.stack == "layers" else []
+
+
+def sglang_finds_quark_block_scales(model_type: object, target: Target) -> bool:
+    """SGLang holds them as `weight_scale_inv`. Few of its loaders rename Quark's `weight_scale`; most drop it."""
+    return model_type in _SGLANG_RENAMES_SCALES and target.rule.role == "attention"
 
 
 def padded_rows(module: str) -> int:

@@ -40,11 +40,8 @@ def choose_layout(model: Model, assignment: Assignment, name: str | None) -> tup
         refusal = model.family.refuses.get(layout.name) or layout.refusal(model, assignment)
         if refusal is None:
             unexpected = refusals and all(map(LAYOUTS[0].serves, filter(None, assignment.requested.values())))
-            return (
-                layout,
-                assignment,
-                [f"the {layout.name} layout is used, because {refusals[0]}"] if unexpected else [],
-            )
+            notes = [f"the {layout.name} layout is used, because {refusals[0]}"] if unexpected else []
+            return layout, assignment, notes + layout.notes(model, assignment)
         refusals.append(refusal)
     remedy = "" if "plugin" in model.family.refuses else "; use --layout plugin"
     raise QuantizeError(f"the {name or 'default'} layout cannot serve this: {refusals[0]}{remedy}")

@@ -26,6 +26,10 @@ class Layout(ABC):
         """The name on disk of one of the scheme's tensors."""
         return suffix
 
+    def notes(self, model: Model, assignment: Assignment) -> list[str]:
+        """Where a server will not treat the output as its user may expect."""
+        return []
+
     def group_refusal(self, group: Group, scheme: Scheme) -> str | None:
         return None
 

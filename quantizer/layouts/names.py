@@ -8,9 +8,12 @@ from model_registry import Target, module_name
 from quantizer.model import Assignment, Model
 
 
-def _entry(pattern: str) -> str:
-    """From 0.35 on, vLLM renames the dotted names that it finds in a pattern, also those that are its own already."""
-    return "re:" + pattern.replace(r"\.", "[.]")
+def regex_entry(pattern: str) -> str:
+    """Anchored, because ATOM searches a name where the others match from its start.
+
+    Dots are hidden, because ATOM and vLLM 0.35 rename the dotted names that they find in a pattern.
+    """
+    return "re:^" + pattern.replace(r"\.", "[.]")
 
 
 def _spellings(target: Target) -> set[str]:
@@ -38,7 +41,7 @@ def module_patterns(model: Model, targets: Iterable[Target]) -> list[str]:
     for (stack, layer), names in sorted(rests.items()):
         layers[stack, "|".join(sorted(names))].append(layer)
     return [
-        _entry(
+        regex_entry(
             rf"(?:{'|'.join(map(re.escape, family.prefixes[stack]))})\.(?:{'|'.join(map(str, numbers))})"
             rf"\.(?:mtp_block\.)?(?:{names})$"
         )
@@ -46,12 +49,17 @@ def module_patterns(model: Model, targets: Iterable[Target]) -> list[str]:
     ]
 
 
-def unquantized_modules(model: Model, assignment: Assignment) -> list[str]:
-    """Exact checkpoint names, which every reader understands, then patterns for the server's names."""
+def kept_modules(model: Model, assignment: Assignment) -> dict[str, Target]:
     kept = {m.matrix.name: m.target for g, scheme in assignment.stored.items() if not scheme for m in g.members}
     for tensor, target in model.ungrouped():
         if len(tensor.shape) > 1 and tensor.name.endswith(".weight"):
             kept[module_name(tensor.name)] = target
+    return kept
+
+
+def unquantized_modules(model: Model, assignment: Assignment) -> list[str]:
+    """Exact checkpoint names, which every reader understands, then patterns for the server's names."""
+    kept = kept_modules(model, assignment)
     exact = [name for name, target in kept.items() if target.expert is None and target.role != "embedding"]
     in_layers = [target for target in kept.values() if target.place.stack]
-    return [*dict.fromkeys(["lm_head", *exact]), _entry(r".*\.lm_head$"), *module_patterns(model, in_layers)]
+    return [*dict.fromkeys(["lm_head", *exact]), regex_entry(r".*\.lm_head$"), *module_patterns(model, in_layers)]
