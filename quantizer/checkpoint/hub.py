@@ -11,13 +11,12 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from quantizer.core import QuantizeError
 
-from .hub_calls import Unreachable, hub_call
+from .hub_calls import TIMEOUT, Unreachable, hub_call
 from .store import Folder, Store, read_range
 
 _URL = re.compile(
     r"(?:https?://[^/]+|(?:www\.)?huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+)(?:/(?:tree|blob|resolve|commit)/([^/?#]+))?.*"
 )
-_TIMEOUT = 60
 
 
 def parse_reference(text: str) -> tuple[str, str | None] | None:
@@ -34,7 +33,7 @@ def parse_reference(text: str) -> tuple[str, str | None] | None:
 def open_repository(repo: str, revision: str | None) -> Store:
     cached = try_to_load_from_cache(repo, "config.json", revision=revision)
     try:
-        info = hub_call(repo, lambda: HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT))
+        info = hub_call(repo, lambda: HfApi().model_info(repo, revision=revision, timeout=TIMEOUT))
     except Unreachable:
         if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
             raise
@@ -65,7 +64,7 @@ class HubStore:
     def _read_remote(self, file: str, offset: int, count: int) -> tuple[bytes, int]:
         url = hf_hub_url(self._repo, file, revision=self.revision)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
-        with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT) as response:
+        with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT) as response:
             hf_raise_for_status(response)
             # A mirror may ignore the range and send the whole file.
             skip = 0 if response.status_code == 206 else offset

@@ -31,11 +31,20 @@ class Prefetcher:
         return sum(self._sizes[: AHEAD + 2])
 
     def expect(self, batches: Iterable[list[Unit]]) -> None:
+        if not self._downloads:
+            # The Hub client never continues what a killed run left, so each attempt would take more disk.
+            for partial in self._folder.rglob("*.incomplete"):
+                partial.unlink()
         if self.remote:
             self._uses.update(file for batch in batches for file in self._files(batch))
 
     def _files(self, batch: list[Unit]) -> list[str]:
         return sorted({file for unit in batch for file in unit.files} & self.remote) if self.remote else []
+
+    def has_room(self, batch: list[Unit]) -> bool:
+        """Whether its shards fit in `disk_needed`, beside those that slower batches still hold."""
+        new = set(self._files(batch)) - self._downloads.keys()
+        return not new or len(self._downloads) + len(new) <= AHEAD + 2
 
     def request(self, batch: list[Unit]) -> list[Future[Path]]:
         """The downloads that the batch waits for."""

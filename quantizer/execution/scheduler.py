@@ -61,6 +61,8 @@ class Scheduler:
         return queue
 
     def _submit(self, batch: list[Unit], executor: Executor, hessian_room: int) -> None:
+        while self._running and not self._prefetcher.has_room(batch):
+            self._collect()
         for download in self._prefetcher.request(batch):
             if not download.done():
                 download.add_done_callback(self._finished.put)

@@ -28,7 +28,8 @@ def run(model: str | Path, scheme: str | None, output: str | Path | None, option
         check_output(job.output, job.model.checkpoint.store)
         calibrator = Calibrator(job.model, options, job.output) if calibrates(options) else None
         if options.push:
-            check_destination(options.push, options.private, options.overwrite, command_line(job))
+            source, sizes = job.model.checkpoint.store, {shard.file: shard.size for shard in plan.shards}
+            check_destination(options.push, options.private, options.overwrite, command_line(job), source, sizes)
         with Staging(job.output, identity(job, plan, launcher.device_kind), options.overwrite).held() as staging:
             report = report_of(job, plan) if staging.finished else _write(job, plan, calibrator, launcher, staging)
             if options.push:

@@ -7,7 +7,7 @@ import yaml
 
 from model_registry import hub_id
 from quantizer.core import size
-from quantizer.formats import KERNELS, SOURCE_CARD, Run
+from quantizer.formats import KERNELS, SOURCE_CARD, Run, Source
 
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag")
 _BEGIN, _END = "<!-- perplexity -->", "<!-- end of perplexity -->"
@@ -36,15 +36,19 @@ def _source_metadata(card: bytes) -> dict[str, Any]:
     return kept
 
 
+def front_matter(source: Source, source_card: bytes | None, *tags: str) -> str:
+    """The part that the Hub validates. It takes only its own ids as `base_model`."""
+    base = source.repo or hub_id(source.name)
+    metadata = {
+        **({"base_model": base, "base_model_relation": "quantized"} if base else {}),
+        **_source_metadata(source_card or b""),
+        "tags": ["nibblewise", "vllm", *tags],
+    }
+    return f"---\n{yaml.safe_dump(metadata, sort_keys=False, width=10**6)}---\n"
+
+
 def model_card(run: Run, source_card: bytes | None) -> bytes:
     source = run.source
-    base = source.repo or hub_id(source.name) or re.sub(r"[^A-Za-z0-9_.]+", "-", source.name).strip("-.")
-    metadata = {
-        "base_model": base or "unknown",
-        "base_model_relation": "quantized",
-        **_source_metadata(source_card or b""),
-        "tags": ["nibblewise", "vllm", run.scheme],
-    }
     rows = [
         f"| {role.role} | {_text(role.scheme)} | {size(role.output_bytes)} "
         f"| {role.bits_per_weight:.2f} | {role.relative_mse or ''} |"
@@ -52,7 +56,7 @@ def model_card(run: Run, source_card: bytes | None) -> bytes:
     ]
     install = [f"    pip install model/{KERNELS}/*.whl"] if run.layout == "plugin" else []
     lines = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False, width=10**6)}---\n",
+        front_matter(source, source_card, run.scheme),
         f"# {_text(source.name)}, quantized to {_text(run.scheme)}\n",
         f"{size(run.output_bytes)} at {run.bits_per_weight:.2f} bits per weight, in the {run.layout} layout.",
         f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}).\n" if source_card is not None else "",

@@ -1,19 +1,25 @@
 """Uploads a verified output. A repository without config.json is visibly unfinished, so that goes last."""
 
+import os
+from collections.abc import Mapping
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
+from huggingface_hub.lfs import UploadInfo, post_lfs_batch_info
 
-from quantizer.checkpoint import Folder, read_manifest
+from quantizer.checkpoint import Folder, Store, read_manifest
 from quantizer.checkpoint.hub import parse_reference
-from quantizer.checkpoint.hub_calls import hub_call
+from quantizer.checkpoint.hub_calls import OverQuota, ask, hub_call
 from quantizer.core import QuantizeError, log, some
-from quantizer.formats import CARD, CONFIG, MANIFEST, TUNING, Manifest, parse_json, parse_manifest
+from quantizer.formats import CARD, CONFIG, MANIFEST, TUNING, Manifest, Source, parse_json, parse_manifest
 from quantizer.verification import verify_folder
 
-_ATTRIBUTES = ".gitattributes"
+from .card import front_matter
+
+_ATTRIBUTES, _IGNORE = ".gitattributes", ".gitignore"
 _SHARDS_PER_COMMIT = 25
 
 
@@ -22,6 +28,8 @@ class _Repository:
         reference = parse_reference(name)
         if reference is None:
             raise QuantizeError(f"{name} is not a Hub repository name; write it as ORG/NAME")
+        if reference[1] not in (None, "main"):
+            raise QuantizeError(f"{name} names a revision, but a push goes to the main branch; write {reference[0]}")
         if get_token() is None:
             raise QuantizeError(
                 f"pushing to {name} needs a token with write access; run `hf auth login` or set HF_TOKEN"
@@ -49,6 +57,27 @@ class _Repository:
         if others := self.files - {CARD, "LICENSE"}:
             raise QuantizeError(f"{self.name} holds another model ({some(others, 3)}); pass --overwrite to replace it")
 
+    def check_card(self, card: str) -> None:
+        asked = {"content": card, "repoType": "model"}
+        hub_call(self.name, partial(ask, "POST", f"{self.api.endpoint}/api/validate-yaml", asked))
+
+    def check_quota(self, sizes: Mapping[str, int], same: bool) -> None:
+        """Announces the shards that the Hub lacks, without sending any. Their hashes are not known yet."""
+        absent = [size for file, size in sizes.items() if not (same and file in self.files)]
+        new = [UploadInfo(sha256=os.urandom(32), size=size, sample=b"") for size in absent]
+        if not new:
+            return
+        questions: list[partial[object]] = [partial(post_lfs_batch_info, new, None, "model", self.name)]
+        if not constants.HF_HUB_DISABLE_XET:
+            questions.append(partial(ask, "GET", f"{self.api.endpoint}/api/models/{self.name}/xet-write-token/main"))
+        for question in questions:
+            try:
+                hub_call(self.name, question)
+            except OverQuota:
+                raise
+            except QuantizeError:
+                pass  # A server may have only one of the two protocols, and the upload reports any other fault.
+
     def commit(self, message: str, folder: Path, add: list[str], delete: list[str]) -> None:
         def attempt() -> None:
             # Made anew each time: the client refuses operations that it has tried to commit.
@@ -58,14 +87,26 @@ class _Repository:
             self.api.create_commit(self.name, [*deletions, *additions], commit_message=message)
 
         hub_call(self.name, attempt)
+        # The client leaves out, without a word, whatever a .gitignore matches.
+        if ignored := set(add) - set(hub_call(self.name, partial(self.api.list_repo_files, self.name))):
+            raise QuantizeError(
+                f"the Hub did not take {some(ignored)}; delete the .gitignore in {self.name}, then run the same "
+                "command again"
+            )
 
 
-def check_destination(name: str, private: bool, overwrite: bool, command: str) -> None:
+def check_destination(
+    name: str, private: bool, overwrite: bool, command: str, source: Store, shard_sizes: Mapping[str, int]
+) -> None:
     """Before the work starts, so only the command can tell whether the repository holds this same model."""
     repository = _Repository(name, private)
     manifest = repository.manifest()
-    if not overwrite and not (manifest and manifest.run.command == command):
+    same = manifest is not None and manifest.run.command == command
+    if not same and not overwrite:
         repository.refuse_unless_vacant()
+    source_card = source.path(CARD).read_bytes() if CARD in source.files else None
+    repository.check_card(front_matter(Source(name=source.name, repo=source.repo, revision=None), source_card))
+    repository.check_quota(shard_sizes, same)
 
 
 def push_folder(folder: Path, name: str, private: bool, overwrite: bool) -> str:
@@ -85,10 +126,21 @@ def push_folder(folder: Path, name: str, private: bool, overwrite: bool) -> str:
     if left := [file for file in store.files if file not in ours and not file.startswith(".")]:
         log.warning("not part of the model, so not pushed: %s", some(left))
     shards = list(manifest.shards)
-    # The manifest goes first, so that the next attempt knows the repository for its own.
+    if CARD in files:
+        try:
+            repository.check_card(store.path(CARD).read_bytes().decode())
+        except UnicodeDecodeError as error:
+            raise QuantizeError(f"{folder / CARD} is not UTF-8, which the Hub needs; save it as UTF-8") from error
+    repository.check_quota({file: store.path(file).stat().st_size for file in shards}, same)
     stale = [] if same else sorted(repository.files - {MANIFEST, CARD, "LICENSE"})
-    repository.commit("Start the upload", folder, [MANIFEST], stale)
-    for first in range(0, len(shards), _SHARDS_PER_COMMIT):
-        repository.commit("Add weights", folder, shards[first : first + _SHARDS_PER_COMMIT], [])
-    repository.commit("Add the config, tokenizer and card", folder, [f for f in files if f not in shards], [])
+    # The manifest lets the next attempt know the repository for its own. The card and one shard go early, because
+    # the Hub has its last word on them only at a commit.
+    first = [file for file in files if file in (MANIFEST, CARD)]
+    repository.commit("Start the upload", folder, first, stale)
+    for start, end in pairwise([0, *range(1, len(shards), _SHARDS_PER_COMMIT), len(shards)]):
+        repository.commit("Add weights", folder, shards[start:end], [])
+    rest = [file for file in files if file not in (*shards, *first, _IGNORE)]
+    repository.commit("Add the config and tokenizer", folder, rest, [])
+    if _IGNORE in files:  # Any earlier, and it would hide the files that it matches.
+        repository.commit(f"Add the source's {_IGNORE}", folder, [_IGNORE], [])
     return f"{repository.api.endpoint}/{repository.name}"

@@ -40,7 +40,8 @@ def in_sglang(config, name, parts=()):
         return "refused"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# DeepSeek V4 cannot be made small. It is loaded in this layout in tests/vllm.
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "deepseek_v4"])
 def test_every_server_finds_each_modules_scheme(tmp_path, family):
     made = planned(tiny_release(tmp_path, family))
     config = made.config["quantization_config"]
