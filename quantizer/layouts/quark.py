@@ -48,7 +48,7 @@ class Quark(StandardLayout):
                 "MI350X, the R9700 among them"
                 + ("" if "plugin" in model.family.refuses else "; --layout plugin keeps 16-bit activations")
             )
-        if refused := [group.name for group, entry in entries.items() if entry is _FP8_NOT_FOR_SGLANG]:
+        if refused := [m.name for group, e in entries.items() for m in group.matrices if e is _FP8_NOT_FOR_SGLANG]:
             notes.append(
                 f"vLLM and ATOM read the fp8_block of {some(refused)}, but SGLang would lose its scales, so the "
                 "config makes SGLang refuse it; for SGLang, --set these to mxfp4, or keep them from a BF16 source"

@@ -1,7 +1,7 @@
 """Uploads a verified output. A repository without config.json is visibly unfinished, so that goes last."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -67,7 +67,7 @@ class _Repository:
         new = [UploadInfo(sha256=os.urandom(32), size=size, sample=b"") for size in absent]
         if not new:
             return
-        questions: list[partial[object]] = [partial(post_lfs_batch_info, new, None, "model", self.name)]
+        questions: list[Callable[[], object]] = [partial(post_lfs_batch_info, new, None, "model", self.name)]
         if not constants.HF_HUB_DISABLE_XET:
             questions.append(partial(ask, "GET", f"{self.api.endpoint}/api/models/{self.name}/xet-write-token/main"))
         for question in questions:
