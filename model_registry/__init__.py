@@ -1,10 +1,12 @@
 """What a checkpoint's tensor is. Families are data: see docs/families.md. There is no Python API here."""
 
+from .attention import layer_heads
 from .classifier import Classifier, Locator, Target, module_name
 from .config import ModelConfig
 from .draft import draft_family
 from .family import Family, all_families, built_in, find_family, hub_id, load_family
-from .kv_cache import KV_BYTES, Workload, layer_cache_bytes
+from .kv_cache import KV_BYTES, KvCache, Workload
+from .parallel import divided_counts, needs_an_expert_a_rank
 from .patterns import compress, expand, ranges
 from .quirks import (
     MLX_SHIFTED,

@@ -1,10 +1,15 @@
 """The KV cache on one card, by each layer's kind of attention."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from .attention import layer_heads, shares_cache, window, window_is_unclear
 from .classifier import Target
 from .config import ModelConfig
+from .patterns import ranges
 from .rules import RegistryError
 
 KV_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "fp8": 1}
@@ -13,6 +18,7 @@ _STATE_BYTES = 3 * 4  # Two float32 copies, for prefix caching, each padded and 
 _INDEX_SCALE_BYTES = 4
 # For each output of DeepSeek V4's compressors: a float32 value and score, and a fifth for the pages' padding.
 _COMPRESSOR_BYTES = 10
+_SIMILAR_COUNTS = 1.5  # Below this ratio, vLLM pads the rarer kind of layer to the count of the other.
 
 
 class Workload(NamedTuple):
@@ -21,47 +27,109 @@ class Workload(NamedTuple):
     kv_bytes: int
     batch_tokens: int
 
+    def tokens(self, window: int | None) -> int:
+        """How many a layer holds, over all sequences."""
+        in_flight = _BATCHES_IN_FLIGHT * self.batch_tokens
+        return min(self.sequences * self.context, self.sequences * (window or self.context) + in_flight)
 
-def layer_cache_bytes(
-    config: ModelConfig,
-    matrices: Sequence[tuple[Target, int]],
-    rows_of: Callable[[str], int],
-    tp: int,
-    workload: Workload,
-) -> int:
-    """From one layer's attention matrices and their rows. `rows_of` gives those of any other tensor, or 0."""
-    count, place, (context, sequences, kv_bytes, batch_tokens) = config.count, matrices[0][0].place, workload
-    if any(target.role == "linear_attention" for target, _ in matrices):
-        return sequences * _state_size(config) // tp * _STATE_BYTES
-    rows = {target.place.rest.rpartition(".")[2]: features for target, features in matrices}
-    in_flight = _BATCHES_IN_FLIGHT * batch_tokens
-    windowed = min(sequences * context, sequences * (count("sliding_window") or context) + in_flight)
-    index = (count("index_head_dim") or 0) + _INDEX_SCALE_BYTES if count("index_topk") else 0
-    # Latent attention has one head, which every rank holds.
-    if "kv_a_proj_with_mqa" in rows:
-        return sequences * context * (rows["kv_a_proj_with_mqa"] * kv_bytes + index)
-    if "wkv" in rows:
-        ratio = config.of_layer("compress_ratios", place.layer)
-        compressed = sequences * context // ratio if isinstance(ratio, int) and ratio else 0
-        compressors = (f"{place.prefix}attn.{owner}compressor.wkv.weight" for owner in ("", "indexer."))
-        pending = windowed * sum(map(rows_of, compressors)) * _COMPRESSOR_BYTES
-        return (windowed + compressed) * rows["wkv"] * kv_bytes + (compressed * index if ratio == 4 else 0) + pending
-    keys = next((features for target, features in matrices if target.rule.part == "k"), None)
-    if keys is None:
-        raise RegistryError(
-            f"--fit cannot tell the KV cache of layer {place.layer}, which has no key matrix; use --target-size"
-        )
-    kind = config.of_layer("layer_types", place.layer)
-    heads = (count("num_global_key_value_heads") if kind == "full_attention" else None) or config.kv_heads or tp
-    width = 2 * keys // min(tp, heads) + rows.get("index_k_proj", 0)
-    sliding = kind == "sliding_attention" if kind else config.text.get("use_sliding_window", True)
-    return (windowed if sliding else sequences * context) * width * kv_bytes
+
+@dataclass(frozen=True)
+class KvCache:
+    config: ModelConfig
+    # For every layer, its attention matrices with their rows. None may have been recognised.
+    layers: Mapping[int, Sequence[tuple[Target, int]]]
+    rows_of: Callable[[str], int]  # of any other tensor, or 0
+
+    def nbytes(self, tp: int, workload: Workload) -> int:
+        kinds: dict[object, list[int]] = defaultdict(list)
+        for layer, matrices in self.layers.items():
+            if self._has_state(layer):
+                kinds["state"].append(workload.sequences * _state_size(self.config) // tp * _STATE_BYTES)
+            if _attends(matrices) and not shares_cache(self.config, layer):
+                kind, size = self._attention(matrices, tp, workload)
+                kinds[kind].append(size)
+        if unknown := self._unknown():
+            largest = max(kinds.values(), key=max, default=[0])
+            largest += [max(largest)] * len(unknown)
+        # vLLM allocates for equally large groups of layers of one kind, and pads each kind's last group.
+        counts = sorted(map(len, kinds.values())) or [1]
+        group = counts[-1] if counts[-1] < counts[0] * _SIMILAR_COUNTS else counts[0]
+        return sum(sum(sizes) + -len(sizes) % group * max(sizes) for sizes in kinds.values())
+
+    @property
+    def has_states(self) -> bool:
+        return any(map(self._has_state, self.layers))
+
+    def doubts(self) -> list[str]:
+        """What `nbytes` could not tell, and how it counts that."""
+        keyed = (layer for layer, own in self.layers.items() if any(target.rule.part == "k" for target, _ in own))
+        notes = []
+        if unclear := sorted(layer for layer in keyed if window_is_unclear(self.config, layer)):
+            notes.append(
+                f"config.json does not tell the attention window of layers {ranges(unclear)}, so their KV cache is "
+                "counted for the whole context, which may be too much"
+            )
+        if unknown := self._unknown():
+            notes.append(
+                f"no attention was recognised in layers {ranges(unknown)}, so each is counted like the layer with the "
+                "largest KV cache, which may be too much"
+            )
+        if self.has_states and not _state_size(self.config):
+            notes.append("config.json does not tell the size of the linear-attention states, so they are not counted")
+        return notes
+
+    def _has_state(self, layer: int) -> bool:
+        if not (matrices := self.layers[layer]):
+            return _state_size(self.config) > 0
+        # Falcon-H1 runs Mamba beside the attention.
+        return not _attends(matrices) or self.rows_of(f"{matrices[0][0].place.prefix}mamba.A_log") > 0
+
+    def _unknown(self) -> list[int]:
+        return sorted(layer for layer, matrices in self.layers.items() if not matrices and not self._has_state(layer))
+
+    def _attention(self, matrices: Sequence[tuple[Target, int]], tp: int, workload: Workload) -> tuple[int | None, int]:
+        """The window by which vLLM groups the layer, and its bytes."""
+        config, place, kv_bytes, tokens = self.config, matrices[0][0].place, workload.kv_bytes, workload.tokens(None)
+        rows = {target.place.rest.rpartition(".")[2]: features for target, features in matrices}
+        index = (config.count("index_head_dim") or 0) + _INDEX_SCALE_BYTES if config.count("index_topk") else 0
+        # Latent attention has one head, which every rank holds.
+        if "kv_a_proj_with_mqa" in rows:
+            return None, tokens * (rows["kv_a_proj_with_mqa"] * kv_bytes + index)
+        if "wkv" in rows:
+            ratio, recent = _compression(config, place.layer), workload.tokens(config.count("sliding_window"))
+            compressed = tokens // ratio if ratio else 0
+            compressors = (f"{place.prefix}attn.{owner}compressor.wkv.weight" for owner in ("", "indexer."))
+            pending = recent * sum(map(self.rows_of, compressors)) * _COMPRESSOR_BYTES
+            indexed = compressed * index if ratio == 4 else 0
+            return None, (recent + compressed) * rows["wkv"] * kv_bytes + indexed + pending
+        parts = {target.rule.part: features for target, features in reversed(matrices)}
+        if "k" not in parts:
+            raise RegistryError(
+                f"--fit cannot tell the KV cache of layer {place.layer}, which has no key matrix; use --target-size"
+            )
+        ranks, kept = min(tp, layer_heads(config, place.layer)[1] or tp), window(config, place.layer)
+        width = (parts["k"] + parts.get("v", parts["k"])) // ranks + rows.get("index_k_proj", 0)
+        return kept, workload.tokens(kept) * width * kv_bytes
+
+
+def _attends(matrices: Sequence[tuple[Target, int]]) -> bool:
+    return bool(matrices) and all(target.role != "linear_attention" for target, _ in matrices)
+
+
+def _compression(config: ModelConfig, layer: int) -> int | None:
+    """DeepSeek lists the ratios. transformers saves a type for each layer, and a ratio for each type."""
+    listed, kind = config.of_layer("compress_ratios", layer), str(config.of_layer("layer_types", layer))
+    return listed if isinstance(listed, int) else config.section("compress_rates").count(kind)
 
 
 def _state_size(config: ModelConfig) -> int:
-    """A linear-attention layer keeps a matrix for each head, however long the context."""
-    count, nested = config.count, config.text.get("linear_attn_config")
-    if isinstance(nested, dict):
-        return int(nested.get("num_heads", 0) * nested.get("head_dim", 0) ** 2)
-    heads, key, value = (count(f"linear_{name}") or 0 for name in ("num_value_heads", "key_head_dim", "value_head_dim"))
-    return heads * key * value
+    """The elements that a linear-attention, Mamba or convolution layer keeps, however long the context."""
+    spellings = (
+        (config.section("linear_attn_config"), "num_heads head_dim head_dim"),
+        (config, "linear_num_value_heads linear_key_head_dim linear_value_head_dim"),
+        (config, "mamba_d_ssm mamba_d_state"),
+        (config, "mamba_expand hidden_size mamba_d_state"),
+        (config, "conv_L_cache hidden_size"),
+    )
+    sizes = (math.prod(section.count(key) or 0 for key in keys.split()) for section, keys in spellings)
+    return next(filter(None, sizes), 0)

@@ -3,5 +3,5 @@
 from .assignment import Assignment, Schemes
 from .gaps import find_gaps
 from .model import Group, Member, Model, read_model
-from .parallel import Splits, parallel_flags, rank_shape, split_fault
+from .parallel import Splits, expert_count, parallel_flags, rank_shape, split_fault
 from .plain import plain_tensors, with_quantization

@@ -64,7 +64,7 @@ def report_of(job: Job, plan: Plan, errors: Errors | None = None, notes: Iterabl
         serve=serve_commands(
             shlex.quote(str(job.output)),
             plan.layout.needs_plugin,
-            plan.fit.serve_flags or parallel_flags(options.tp or 1, options.expert_parallel),
+            plan.fit.serve_flags or parallel_flags(options.tp or 1, plan.expert_parallel),
         ),
         allocation=plan.fit.allocation,
         memory_per_card=plan.fit.memory_per_card,

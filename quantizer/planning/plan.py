@@ -6,7 +6,7 @@ from typing import Any
 from quantizer.core import Options, QuantizeError, allocates, parse_size, some
 from quantizer.formats import Measurements
 from quantizer.layouts import Layout, choose_layout, layout_to_fit
-from quantizer.model import Assignment, Model, Splits, find_gaps, with_quantization
+from quantizer.model import Assignment, Model, Splits, expert_count, find_gaps, with_quantization
 
 from .choices import check_shapes, choose_schemes
 from .conversion import Conversion, conversion_notes, convert
@@ -27,6 +27,7 @@ class Plan:
     shards: list[Shard]
     config: dict[str, Any]
     tensor_parallel: str
+    expert_parallel: bool
     fit: Fit
     notes: tuple[str, ...]
 
@@ -51,8 +52,11 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
     if supers and layout.needs_plugin:
         assignment = assignment.requesting(dict.fromkeys(groups_of(model, supers)))
     splits = Splits(model, assignment.quantized())
+    expert_parallel = fitted.expert_parallel if fitted.tp else options.expert_parallel and expert_count(model) > 0
+    if options.expert_parallel and not expert_parallel:
+        notes.append("--expert-parallel is not used: it needs several cards, and an expert for each of them")
     if tp := fitted.tp or options.tp:
-        splits.require(tp, fitted.expert_parallel or options.expert_parallel)
+        splits.require(tp, expert_parallel)
     conversion = convert(model, assignment, layout)
     notes += [*fitted.notes, *layout_notes]
     notes += [super_expert_note(model, assignment, supers, layout.needs_plugin)] if supers else []
@@ -60,7 +64,18 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
     shards = place(conversion.tasks, parse_size(options.shard_size))
     config = with_quantization(model.checkpoint.config, layout.config(model, assignment))
     return Plan(
-        model, recipe, measured, layout, assignment, conversion, shards, config, splits.summary(), fitted, tuple(notes)
+        model,
+        recipe,
+        measured,
+        layout,
+        assignment,
+        conversion,
+        shards,
+        config,
+        splits.summary(),
+        expert_parallel,
+        fitted,
+        tuple(notes),
     )
 
 

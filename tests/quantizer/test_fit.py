@@ -13,7 +13,7 @@ from quantizer.checkpoint.checkpoint import open_checkpoint
 from quantizer.formats.statistics import Measurements
 from quantizer.model.model import read_model
 from quantizer.planning.fit.allocate import Offer, allocate, least_size
-from quantizer.planning.fit.on_cards import cache_bytes
+from quantizer.planning.fit.on_cards import kv_cache_of
 from tests.support.checkpoints import decoder, refused, succeeds, write
 from tests.support.families import tiny_release
 from tests.support.tables import full_size
@@ -57,7 +57,7 @@ def test_full_size_models_fit_their_cards(tmp_path, name, settings, cards):
 )
 def test_the_cache_of_each_kind_of_attention(tmp_path, family, tp, expected):
     inventory = read_model(open_checkpoint(tiny_release(tmp_path, family)))
-    assert cache_bytes(inventory, tp, Workload(100_000, 1, 2, 4096)) == expected
+    assert kv_cache_of(inventory).nbytes(tp, Workload(100_000, 1, 2, 4096)) == expected
 
 
 @pytest.mark.parametrize(

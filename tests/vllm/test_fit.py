@@ -1,11 +1,12 @@
 """What --fit predicts, against the models and caches that real vLLM lays out."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 
-from quantizer import Options, quantize
-from tests.support.checkpoints import write
+from quantizer import Options, QuantizeError, plan, quantize
+from tests.support.checkpoints import decoder, write
 from tests.support.families import shrunk
 
 from .harness import ON_GPU, VERSION
@@ -17,6 +18,7 @@ pytestmark = [
     pytest.mark.skipif(VERSION > "0.33", reason="it calls the cache planner of vLLM 0.33"),
 ]
 BLOCK_SIZES = {"deepseek_v4": 256, "minimax_m3": 128}
+MIXED = ["full_attention"] + ["sliding_attention"] * 6
 
 
 @pytest.mark.parametrize(
@@ -62,3 +64,48 @@ def test_weights_and_cache_are_within_a_tenth(vllm, tmp_path, out, family, layou
     )
     assert "error" not in real, real["error"]
     assert real == pytest.approx({part: report.memory_per_card[part] for part in ("weights", "kv_cache")}, rel=0.1)
+
+
+def built_by_vllm(vllm, source, ranks=1):
+    # A GPU has two batches of 2,048 tokens in flight, and the CPU only one.
+    engine = {"max_model_len": 100_000, "max_num_batched_tokens": 4096, "tensor_parallel_size": ranks}
+    variables = {"MODEL_TYPE": "", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    return vllm.ask("memory", source, variables, dtype="bfloat16", block_size=32, **engine)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        # Three full and four sliding layers, which vLLM pads to four of each.
+        ("Gemma3ForCausalLM", {"model_type": "gemma3_text", "sliding_window_pattern": 2}),
+        # vLLM ignores the windows of these layers.
+        (
+            "Qwen3ForCausalLM",
+            {"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 7, "layer_types": MIXED},
+        ),
+        ("Gemma4ForCausalLM", {"model_type": "gemma4_text", "num_kv_shared_layers": 1, "global_head_dim": 32}),
+    ],
+)
+def test_the_cache_of_patterned_and_shared_layers(vllm, tmp_path, architecture, settings):
+    tensors, config = decoder(layers=7)
+    config |= {"architectures": [architecture], "head_dim": 32, "sliding_window": 1024, **settings}
+    source = write(tmp_path / "source", tensors, config)
+    real = built_by_vllm(vllm, source)
+    assert "error" not in real, real["error"]
+    ours = plan(source, options=Options(fit="R9700", context=100_000)).memory_per_card["kv_cache"]
+    assert ours == pytest.approx(real["kv_cache"], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "inner", "vocabulary", "works"),
+    [(1, 384, 150, True), (2, 384, 192, False), (3, 256, 192, False), (3, 384, 126, False)],
+)
+def test_three_ranks_are_refused_where_vllm_refuses_them(vllm, tmp_path, kv_heads, inner, vocabulary, works):
+    tensors, config = decoder(layers=1, hidden=384, inner=inner, vocabulary=vocabulary)
+    tensors |= {name: value[: 64 * kv_heads] for name, value in tensors.items() if re.search("[kv]_proj", name)}
+    config |= {"architectures": ["LlamaForCausalLM"], "num_attention_heads": 6, "num_key_value_heads": kv_heads}
+    source = write(tmp_path / "source", tensors, config)
+    error = built_by_vllm(vllm, source, ranks=3).get("error", "")
+    assert error.partition(":")[0] == ("" if works else "AssertionError")
+    with nullcontext() if works else pytest.raises(QuantizeError, match="TP 3 does not divide"):
+        plan(source, options=Options(fit="3xR9700", context=1000))

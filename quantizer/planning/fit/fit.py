@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from model_registry import ranges
 from quantizer.core import Options, QuantizeError
@@ -52,19 +53,30 @@ def fit(
     def offers(goal: Goal) -> tuple[list[list[Offer]], float]:
         return build_menus(items, schemes, layout, sensitivity, goal), goal.budget(fixed, free)
 
-    def cards_that_fit(cards: Cards) -> int | None:
-        splits = Splits(model)
-        for count in (n for n in range(cards.number + 1, _MOST_CARDS + 1) if not splits.fault(n, True)):
-            menus, budget = offers(OnCards(model, options, layout, cards._replace(number=count)))
-            if least_size(menus) <= budget:
-                return count
-        return None
+    def other_cards(cards: Cards) -> list[str]:
+        """The nearest numbers of cards that would do, below and above."""
+        splits = Splits(model, [(group, scheme) for group, scheme in fixed.items() if scheme])
 
+        def fits(count: int) -> bool:
+            if splits.fault(count, False) and splits.fault(count, True):
+                return False
+            other = OnCards(model, options, layout, cards._replace(number=count))
+            menus, budget = offers(other)
+            return not splits.fault(count, other.expert_parallel) and least_size(menus) <= budget
+
+        sides = range(cards.number - 1, 0, -1), range(cards.number + 1, _MOST_CARDS + 1)
+        return [str(count) for side in sides for count in islice(filter(fits, side), 1)]
+
+    def refusal(cause: str, joint: str, otherwise: str = "") -> QuantizeError:
+        counts = other_cards(goal.cards) if isinstance(goal, OnCards) else []
+        cards = f"{' or '.join(counts)} {'card' if counts == ['1'] else 'cards'}"
+        return QuantizeError(cause + (f"{joint} {cards} would fit at this context" if counts else otherwise))
+
+    if isinstance(goal, OnCards) and (fault := Splits(model).fault(goal.tp, goal.expert_parallel)):
+        raise refusal(fault, "; change --fit:", "; no other number of these cards fits at this --context")
     menus, budget = offers(goal)
     if (missing := least_size(menus) - budget) > 0:
-        enough = cards_that_fit(goal.cards) if isinstance(goal, OnCards) else None
-        remedy = f", and {enough} cards would at this context" if enough else ""
-        raise QuantizeError(f"nothing fits: {goal.shortfall(missing, free)}{remedy}")
+        raise refusal(f"nothing fits: {goal.shortfall(missing, free)}", ", and")
     chosen = {g: offer.scheme for item, offer in zip(items, allocate(menus, budget), strict=True) for g in item}
     assignment = assignment.requesting({g: None if s == g.source_scheme else s for g, s in chosen.items()})
     assignment = assignment.decoding(group for group, scheme in chosen.items() if scheme is None)
@@ -77,7 +89,7 @@ def fit(
         return assignment, Fit(allocation, notes=tuple(notes))
     memory = {"weights": int(goal.weights(assignment.stored)), "kv_cache": goal.cache, "overhead": OVERHEAD}
     memory["usable"] = int(goal.cards.memory * goal.usable)
-    flags = tuple(goal.serve_flags())
+    flags, notes = tuple(goal.serve_flags()), notes + goal.kv_cache.doubts()
     return assignment, Fit(allocation, memory, flags, goal.cards.number, goal.expert_parallel, tuple(notes))
 
 
@@ -91,8 +103,6 @@ def _goal_of(model: Model, options: Options, layout: Layout) -> Goal:
     cards = parse_cards(options.fit)
     if options.tp not in (None, cards.number):
         raise QuantizeError(f"--fit {options.fit} means --tp {cards.number}; drop --tp")
-    if fault := Splits(model).fault(cards.number, True):
-        raise QuantizeError(f"{fault}; choose another number of cards")
     return OnCards(model, options, layout, cards)
 
 

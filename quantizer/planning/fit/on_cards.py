@@ -2,13 +2,12 @@
 
 import bisect
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
-from model_registry import ATTENTION, KV_BYTES, Target, Workload, layer_cache_bytes
+from model_registry import ATTENTION, KV_BYTES, KvCache, Target, Workload
 from quantizer.core import Options, QuantizeError
 from quantizer.layouts import Layout
-from quantizer.model import Group, Model, Schemes, parallel_flags, rank_shape
+from quantizer.model import Group, Model, Schemes, expert_count, parallel_flags, rank_shape
 from schemes import Scheme
 
 from .cards import GIB, Cards
@@ -29,17 +28,18 @@ class OnCards(Goal):
         super().__init__(model, options)
         self.cards, self.tp = cards, cards.number
         self.usable = options.usable_memory or USABLE
-        context = options.context or model.checkpoint.sizes.max_context
+        context = options.context or model.checkpoint.sizes.served.max_context
         if (options.kv_dtype or "auto") not in KV_BYTES or not 0 < self.usable <= 1 or not context:
             raise QuantizeError("--fit needs a --context, a --kv-dtype of auto or fp8, and a --usable-memory up to 1")
         batch_tokens = 8192 if cards.memory >= _LARGE_CARD else 2048
         self.workload = Workload(context, options.sequences or 1, KV_BYTES[options.kv_dtype or "auto"], batch_tokens)
         self._least_expert_share = 0 if layout.needs_plugin else model.family.least_expert_share
-        self.cache = cache_bytes(model, cards.number, self.workload)
+        self.kv_cache = kv_cache_of(model)
+        self.cache = self.kv_cache.nbytes(self.tp, self.workload)
         widths = {(g.columns, g.source_scheme) for g in model.groups if _is_expert_down(g)}
         multiples = ((width, scheme.column_alignment if scheme else 32) for width, scheme in widths)
         uneven = any(width % (cards.number * max(32, multiple)) for width, multiple in multiples)
-        self.expert_parallel = cards.number > 1 and (options.expert_parallel or uneven)
+        self.expert_parallel = 1 < self.tp <= expert_count(model) and (options.expert_parallel or uneven)
         self._experts = model.expert_counts()
 
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
@@ -69,7 +69,7 @@ class OnCards(Goal):
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:
         def cache_at(context: int) -> int:
-            return cache_bytes(self._model, self.tp, self.workload._replace(context=context))
+            return self.kv_cache.nbytes(self.tp, self.workload._replace(context=context))
 
         steps = range(0, self.workload.context, 1000)
         context = max(bisect.bisect_right(steps, self.cache - missing, key=cache_at) - 1, 0) * 1000
@@ -83,9 +83,9 @@ class OnCards(Goal):
         flags = parallel_flags(self.tp, self.expert_parallel)
         flags += [f"--max-model-len {self.workload.context}", f"--gpu-memory-utilization {self.usable}"]
         context, sequences, _, batch_tokens = self.workload
-        if cache_bytes(self._model, self.tp, self.workload._replace(batch_tokens=context)) > self.cache:
+        if self.kv_cache.nbytes(self.tp, self.workload._replace(batch_tokens=context)) > self.cache:
             flags.append(f"--max-num-batched-tokens {batch_tokens}")
-        if any(group.target.role == "linear_attention" for group in self._model.groups):
+        if self.kv_cache.has_states:
             # vLLM does not start unless the cache has a block for every sequence that it may run.
             blocks = sequences * (2 + context // _LARGEST_BLOCK)
             flags.append(f"--max-num-seqs {max(sequences, min(blocks, _MOST_SEQUENCES))}")
@@ -96,15 +96,18 @@ def _is_expert_down(group: Group) -> bool:
     return group.target.expert == 0 and group.target.rule.part == "down"
 
 
-def cache_bytes(model: Model, tp: int, workload: Workload) -> int:
-    """On one card."""
-    layers: dict[int, list[tuple[Target, int]]] = defaultdict(list)
+def kv_cache_of(model: Model) -> KvCache:
+    layers: dict[int, list[tuple[Target, int]]] = {
+        target.place.layer: []
+        for target in model.targets.values()
+        if target.place.stack == "layers" and target.role != "mtp"
+    }
     for group in (group for group in model.groups if group.target.role in ATTENTION):
         layers[group.target.place.layer] += [(target, matrix.rows) for matrix, target in group.members]
-    if not layers:
+    if not any(layers.values()):
         raise QuantizeError("--fit found no attention layers to size the KV cache by; use --target-size")
 
     def rows_of(name: str) -> int:
         return tensor.shape[0] if (tensor := model.checkpoint.tensors.get(name)) else 0
 
-    return sum(layer_cache_bytes(model.checkpoint.sizes, own, rows_of, tp, workload) for own in layers.values())
+    return KvCache(model.checkpoint.sizes.served, layers, rows_of)

@@ -99,7 +99,9 @@ def memory(case):
         specs = {
             name: spec
             for name, layer in config.compilation_config.static_forward_context.items()
-            if isinstance(layer, AttentionLayerBase) and (spec := layer.get_kv_cache_spec(config))
+            if isinstance(layer, AttentionLayerBase)
+            and not getattr(layer, "kv_sharing_target_layer_name", None)  # as in vLLM's model runner
+            and (spec := layer.get_kv_cache_spec(config))
         }
         config.cache_config.kv_cache_layout = "BLHNC" if os.environ["MODEL_TYPE"] == "deepseek_v4" else "LBHNC"
         groups = planning.get_global_kv_cache_groups(config, [specs])
