@@ -1,11 +1,13 @@
 """The public functions. Each imports its job when called, so that `import quantizer` needs no torch."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from .core import Options, Perplexity, QuantizeError, Report, Verification, user_errors
+from .core import Options, Perplexity, QuantizeError, Report, Verification, log, normalised, user_errors
 
 
 @user_errors()
+@normalised
 def plan(
     model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
 ) -> Report:
@@ -16,6 +18,7 @@ def plan(
 
 
 @user_errors()
+@normalised
 def quantize(
     model: str | Path, scheme: str | None = None, output: str | Path | None = None, *, options: Options | None = None
 ) -> Report:
@@ -26,14 +29,19 @@ def quantize(
 
 
 @user_errors()
+@normalised
 def verify(folder: str | Path, source: str | Path | None = None, *, device: str | None = None) -> Verification:
     """Checks a checkpoint against itself and, if given, against its source. Damage is returned, not raised."""
     from .verification import verify_folder
 
-    return verify_folder(Path(folder).expanduser(), source, device)
+    result = verify_folder(Path(folder), source, device)
+    if device and source is None:
+        return replace(result, notes=(*result.notes, "--device has no effect without --source"))
+    return result
 
 
 @user_errors()
+@normalised
 def dequantize(
     model: str | Path,
     output: str | Path,
@@ -45,10 +53,11 @@ def dequantize(
     """Writes a plain checkpoint, with the source's names and layout, in `dtype` or else the source's."""
     from .commands.dequantize import run
 
-    return run(model, Path(output).expanduser(), dtype, overwrite, progress)
+    return run(model, Path(output), dtype, overwrite, progress)
 
 
 @user_errors()
+@normalised
 def perplexity(
     model: str | Path | None = None,
     base: str | Path | None = None,
@@ -67,19 +76,22 @@ def perplexity(
 
     card = job.check_recordable(model) if record else None
     if server is not None and base is None:
+        if device or dtype:
+            log.warning("--device and --dtype have no effect with --server, which runs the model")
         result = job.measure_server(server, model, text, chunks, context, progress)
     elif server is None and model is not None:
         result = job.measure(model, base, text, chunks, context, device, dtype, progress)
     else:
         raise QuantizeError("pass --model, or --server without --base: a server gives no full distributions")
     if card:
-        job.record(card, result, text, context)
+        job.record(card, result, base, text, context)
     return result
 
 
 @user_errors()
+@normalised
 def push(folder: str | Path, repo: str, *, private: bool = False, overwrite: bool = False) -> str:
     """Verifies an output, uploads it to the Hub repository `ORG/NAME`, and returns its address."""
     from .publishing.push import push_folder
 
-    return push_folder(Path(folder).expanduser(), repo, private, overwrite)
+    return push_folder(Path(folder), repo, private, overwrite)

@@ -149,7 +149,7 @@ def gpu(folder: Path, layers: int) -> None:
     with scratch(folder) as work:
         small = write_minimax(work / "small", 1, round(25.6 * layers), 20000, 2 * 10**8)
         large = write_minimax(work / "large", layers)
-        shards = plan_job(open_job(large, "mxfp4_16", None, STREAMING), None).shards
+        shards = plan_job(open_job(large, "mxfp4_16", STREAMING), None).shards
 
         def limit() -> None:
             seconds = moving_seconds(large, work, sum(shard.size for shard in shards), len(shards))

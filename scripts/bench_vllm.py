@@ -35,7 +35,7 @@ engine_option = click.option("--engine", default="{}", help="Further arguments f
 
 
 def _configured(folder: Path, source: Path, scheme: str | None, options: Options) -> Plan:
-    plan = plan_job(open_job(source, scheme, None, options), None)
+    plan = plan_job(open_job(source, scheme, options), None)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(plan.config))
     return plan

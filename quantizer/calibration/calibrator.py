@@ -1,10 +1,11 @@
 """Where a run's measurements come from: a file, or its own passes through the model."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from quantizer.core import Options, QuantizeError, allocates, write_durably
+from quantizer.core import Options, QuantizeError, allocates, calibrates, write_durably
 from quantizer.core.devices import parse_devices
 from quantizer.execution import Unit
 from quantizer.formats import Measurements, read_measurements
@@ -18,10 +19,6 @@ from .importance import measure_importance
 from .second_pass import with_hessians
 from .sensitivity import measure_sensitivity
 from .tokens import calibration_sample
-
-
-def calibrates(options: Options) -> bool:
-    return options.calibrate or options.calibrate_text is not None
 
 
 def _load(path: Path, model: Model) -> Measurements:
@@ -38,7 +35,7 @@ def given_measurements(model: Model, options: Options) -> Measurements | None:
         raise QuantizeError(f"--importance {options.importance} would ignore what is measured; drop one of the two")
     if options.save_statistics and (given or not calibrates(options)):
         raise QuantizeError("--save-statistics needs --calibrate, without --statistics or --imatrix")
-    return (_load if options.statistics else read_imatrix)(Path(given).expanduser(), model) if given else None
+    return (_load if options.statistics else read_imatrix)(Path(given), model) if given else None
 
 
 class Calibrator:
@@ -46,9 +43,11 @@ class Calibrator:
 
     def __init__(self, model: Model, options: Options, output: Path) -> None:
         self._model, self._allocates = model, allocates(options)
-        self._saved = path = Path(options.save_statistics).expanduser().resolve() if options.save_statistics else None
-        if path and (path.is_relative_to(output.resolve()) or not path.parent.is_dir()):
+        self._saved = path = Path(os.path.realpath(options.save_statistics)) if options.save_statistics else None
+        if path and (path.is_relative_to(os.path.realpath(output)) or not path.parent.is_dir()):
             raise QuantizeError(f"--save-statistics {path} must lie in an existing folder outside the output")
+        if path and not os.access(path.parent, os.W_OK):
+            raise QuantizeError(f"--save-statistics {path} lies in a read-only folder; choose another")
         if path and path.exists():  # Only an earlier statistics file of this model is replaced.
             _load(path, model)
         checkpoint, device = model.checkpoint, parse_devices(options.device)[0]

@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 
 def calibration_sample(store: Store, text: str | Path | None) -> Sample:
     tokenizer, draw = Tokenizer(store), random.Random(0)
-    ids = _built_in(tokenizer, draw) if text is None else _own_text(tokenizer, Path(text).expanduser())
+    ids = _built_in(tokenizer, draw) if text is None else _own_text(tokenizer, Path(text))
     natural = len(ids) // CONTEXT
     noise = [int(draw.random() * tokenizer.size) for _ in range(min(RANDOM_SEQUENCES, -(-natural // 3)) * CONTEXT)]
     return Sample(tokenizer.chunks(ids[: natural * CONTEXT] + noise, CONTEXT), natural)

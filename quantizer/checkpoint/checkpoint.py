@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from model_registry import ModelConfig, hub_id
-from quantizer.core import QuantizeError, natural_key, some
+from quantizer.core import QuantizeError, log, natural_key, some
 from quantizer.formats import CONFIG, INDEX, MANIFEST, Manifest, parse_json, parse_manifest
 
 from .detection import resolve
@@ -46,7 +46,7 @@ class Checkpoint:
 
 
 def open_store(model: str | Path, revision: str | None = None) -> Store:
-    path = Path(model).expanduser()
+    path = Path(model)
     if str(model).strip() and path.is_dir():
         if revision:
             raise QuantizeError(f"--revision applies to Hub models, but {model} is a local folder")
@@ -59,6 +59,8 @@ def open_store(model: str | Path, revision: str | None = None) -> Store:
     reference = None if isinstance(model, Path) else parse_reference(hub_id(model) or model)
     if reference is None:
         raise QuantizeError(f"{model} is not a folder, a Hub id (ORG/NAME) or a name in `quantize list`")
+    if revision and reference[1] not in (None, revision):
+        log.warning(f"--revision {revision} is used, not the {reference[1]} in the address")
     return open_repository(reference[0], revision or reference[1])
 
 

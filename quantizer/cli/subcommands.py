@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from quantizer import api
-from quantizer.core import QuantizeError, table, user_errors
+from quantizer.core import QuantizeError, normalised, table, user_errors
 
+from .group import echo
 from .main import main
 from .summary import worst_lines
 
@@ -22,12 +23,12 @@ def verify(folder: str, source: str | None, device: str | None) -> None:
     """Check that a checkpoint is whole and consistent."""
     result = api.verify(folder, source, device=device)
     for note in result.notes:
-        click.echo(f"Warning: {note}", err=True)
+        echo(f"Warning: {note}", err=True)
     if not result.ok:
         raise QuantizeError(f"{folder} does not verify: " + "; also, ".join(result.problems))
-    click.echo(f"OK: {folder} holds all its {result.tensors:,} tensors, as its config and index describe them")
+    echo(f"OK: {folder} holds all its {result.tensors:,} tensors, as its config and index describe them")
     if result.relative_mse is not None:
-        click.echo("\n".join([f"Relative MSE against the source: {result.relative_mse}", *worst_lines(result.worst)]))
+        echo("\n".join([f"Relative MSE against the source: {result.relative_mse}", *worst_lines(result.worst)]))
 
 
 @main.command()
@@ -37,7 +38,7 @@ def verify(folder: str, source: str | None, device: str | None) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace an earlier output of nibblewise.")
 def dequantize(model: str, output: str, dtype: str | None, overwrite: bool) -> None:
     """Write a plain checkpoint that transformers loads."""
-    click.echo(f"Wrote {api.dequantize(model, output, dtype=dtype, overwrite=overwrite, progress=True)}")
+    echo(f"Wrote {api.dequantize(model, output, dtype=dtype, overwrite=overwrite, progress=True)}")
 
 
 @main.command()
@@ -47,30 +48,26 @@ def dequantize(model: str, output: str, dtype: str | None, overwrite: bool) -> N
 @click.option("--overwrite", is_flag=True, help="Replace another model in that repository.")
 def push(folder: str, repo: str, private: bool, overwrite: bool) -> None:
     """Verify an output and upload it to the Hub."""
-    click.echo(f"Pushed to {api.push(folder, repo, private=private, overwrite=overwrite)}")
+    echo(f"Pushed to {api.push(folder, repo, private=private, overwrite=overwrite)}")
 
 
 @main.command()
 @click.option("--model", required=True, metavar="DIR", help="An output in the plug-in layout.")
-@click.option("--tp", type=click.IntRange(1), default=1, metavar="N", show_default=True)
+@click.option("--tp", default="1", metavar="N", show_default=True)
 @click.option("--expert-parallel", is_flag=True, help="Experts stay whole.")
-@click.option(
-    "--max-tokens",
-    type=click.IntRange(1),
-    default=256,
-    metavar="N",
-    show_default=True,
-    help="The largest batch to tune.",
-)
+@click.option("--max-tokens", default="256", metavar="N", show_default=True, help="The largest batch to tune.")
 @click.option("--device", metavar="cuda[:N]")
 @click.option("--family", metavar="FILE", help="The description that the model was quantized with, if any.")
-def tune(model: str, tp: int, expert_parallel: bool, max_tokens: int, device: str | None, family: str | None) -> None:
+@normalised
+def tune(
+    model: str, tp: int, expert_parallel: bool, max_tokens: int, device: str | None = None, family: Path | None = None
+) -> None:
     """Find the fastest kernel settings for one parallel layout, on one GPU."""
     with user_errors():
         from quantizer.commands.tune import run
 
-        path, count = run(Path(model).expanduser(), tp, expert_parallel, device, max_tokens, family)
-    click.echo(f"Saved {count} settings in {path}, where the plug-in finds them")
+        path, count = run(Path(model), tp, expert_parallel, device, max_tokens, family)
+    echo(f"Saved {count} settings in {path}, where the plug-in finds them")
 
 
 @main.command("list")
@@ -92,9 +89,9 @@ def list_command() -> None:
             for scheme in all_schemes()
         ]
         families = [(family.name, family.title, " ".join(family.models)) for family in all_families()]
-    click.echo(table([("SCHEME", "BITS", "SERVED BY", ""), *schemes]) + "\n")
-    click.echo(table([("RECIPE", ""), *((recipe.name, recipe.summary) for recipe in all_recipes())]) + "\n")
-    click.echo(table([("FAMILY", "", "SHORT NAMES"), *families]))
+    echo(table([("SCHEME", "BITS", "SERVED BY", ""), *schemes]) + "\n")
+    echo(table([("RECIPE", ""), *((recipe.name, recipe.summary) for recipe in all_recipes())]) + "\n")
+    echo(table([("FAMILY", "", "SHORT NAMES"), *families]))
 
 
 @main.command()
@@ -104,7 +101,8 @@ def list_command() -> None:
 @click.option(
     "--draft", is_flag=True, help="Print a description for --family instead, with guesses for the unrecognised."
 )
-def inspect(model: str, revision: str | None, family: str | None, draft: bool) -> None:
+@normalised
+def inspect(model: str, draft: bool, revision: str | None = None, family: Path | None = None) -> None:
     """Show a model's tensors with their shapes, formats and roles."""
     with user_errors():
         from quantizer.checkpoint import open_checkpoint
@@ -114,7 +112,7 @@ def inspect(model: str, revision: str | None, family: str | None, draft: bool) -
         if draft and family:
             raise click.UsageError("--draft starts from the built-in rules; drop --family.")
         found = read_model(open_checkpoint(model, revision), family)
-        click.echo(job.draft(found) if draft else job.describe(found))
+        echo(job.draft(found) if draft else job.describe(found))
 
 
 @main.command()
@@ -122,8 +120,8 @@ def inspect(model: str, revision: str | None, family: str | None, draft: bool) -
 @click.option("--base", metavar="MODEL", help="Also measure the KL divergence from this model.")
 @click.option("--server", metavar="URL", help="Measure a running vLLM instead.")
 @click.option("--text", metavar="FILE", help="[default: WikiText-2 raw, from the Hub]")
-@click.option("--chunks", type=click.IntRange(1), metavar="N", help="[default: all]")
-@click.option("--context", type=click.IntRange(4), default=512, metavar="N", show_default=True)
+@click.option("--chunks", metavar="N", help="[default: all]")
+@click.option("--context", default="512", metavar="N", show_default=True)
 @click.option("--device", metavar="cpu|cuda[:N]", help="[default: the GPU if there is one]")
 @click.option("--dtype", metavar="float32|bfloat16|float16", help="[default: float32, or bfloat16 for huge layers]")
 @click.option("--record", is_flag=True, help="Write the result into the model's card.")
@@ -132,7 +130,7 @@ def perplexity(as_json: bool, **flags: Any) -> None:
     """Measure perplexity as llama.cpp does, one layer at a time."""
     result = api.perplexity(**flags, progress=True)
     if as_json:
-        click.echo(json.dumps(asdict(result)))
+        echo(json.dumps(asdict(result)))
         return
     rows = [("Perplexity", f"{result.perplexity:.4f} +/- {result.perplexity_error:.5f}")]
     if result.kl is not None:
@@ -142,4 +140,4 @@ def perplexity(as_json: bool, **flags: Any) -> None:
             ("KL divergence", f"{result.kl:.6f} +/- {result.kl_error:.6f}"),
             ("Same top token", f"{result.same_top:.3%} +/- {result.same_top_error:.3%}"),
         ]
-    click.echo(table([*rows, ("Scored", f"{result.tokens:,} tokens in {result.chunks} chunks")]))
+    echo(table([*rows, ("Scored", f"{result.tokens:,} tokens in {result.chunks} chunks")]))

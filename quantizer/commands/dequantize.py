@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from quantizer.checkpoint import FLOATS, Checkpoint, matrices_of, open_checkpoint, side_files
-from quantizer.core import Options, QuantizeError, natural_key, parse_size
+from quantizer.core import Options, log, natural_key, parse_size, some
 from quantizer.execution import Launcher, Scheduler, cut_units
 from quantizer.formats import CARD, SOURCE_CARD, Run, digest
 from quantizer.model import plain_tensors, with_quantization
@@ -17,8 +17,6 @@ DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
 def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, progress: bool) -> Path:
-    if dtype is not None and dtype not in DTYPES:
-        raise QuantizeError(f"unknown dtype {dtype!r}; choose {', '.join(DTYPES)}")
     checkpoint = open_checkpoint(model)
     check_output(output, checkpoint.store)
     require_intact(checkpoint)
@@ -27,6 +25,11 @@ def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, pro
         for section in (config, config.get("text_config") or {}):
             section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
     tasks = list(_tasks(checkpoint, DTYPES[dtype] if dtype else _usual_dtype(checkpoint), widen=dtype == "float32"))
+    slots = [slot for task in tasks for slot in task.slots.values()]
+    if dtype and (others := [slot.name for slot in slots if slot.dtype in FLOATS and slot.dtype != DTYPES[dtype]]):
+        log.warning(
+            f"--dtype {dtype} does not round tensors that were not quantized; these keep theirs: {some(others)}"
+        )
     shards = place(tasks, parse_size(Options().shard_size))
     files: dict[str, Path | bytes] = {file: checkpoint.store.path(file) for file in side_files(checkpoint)[0]}
     if SOURCE_CARD in files:

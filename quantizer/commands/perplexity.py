@@ -1,15 +1,25 @@
 """Measures a model, by itself or against its source."""
 
+import os
 from pathlib import Path
 
-from quantizer.checkpoint import open_checkpoint, open_store
-from quantizer.core import Perplexity, QuantizeError, write_durably
-from quantizer.core.devices import parse_devices
+from torch import Tensor
+
+from quantizer.checkpoint import Folder, Store, open_checkpoint, open_store, read_manifest
+from quantizer.core import Perplexity, QuantizeError, log, readable, write_durably
+from quantizer.core.devices import one_device
 from quantizer.evaluation import Server, run_pass, score
 from quantizer.formats import CARD, MANIFEST
 from quantizer.layerwise import Runner, choose_dtype, text_chunks
 from quantizer.publishing.card import with_perplexity
 from quantizer.verification import require_intact
+
+
+def _chunks(store: Store, text: str | Path | None, context: int, count: int | None) -> Tensor:
+    chunks = text_chunks(store, text, context, count)
+    if count and len(chunks) < count:
+        log.warning(f"--chunks {count} is more than the text has, so all its {len(chunks)} are scored")
+    return chunks
 
 
 def measure(
@@ -26,8 +36,8 @@ def measure(
     for checkpoint in checkpoints:
         require_intact(checkpoint)
     stores = [checkpoint.store for checkpoint in checkpoints]
-    chunks = text_chunks(next((s for s in stores if "tokenizer.json" in s.files), stores[0]), text, context, count)
-    where = parse_devices(device)[0]
+    chunks = _chunks(next((s for s in stores if "tokenizer.json" in s.files), stores[0]), text, context, count)
+    where = one_device(device)
     precision = choose_dtype(checkpoints[0], where, dtype)
     runners = [Runner(checkpoint, where, precision, progress) for checkpoint in checkpoints]
     if len({runner.vocabulary for runner in runners}) > 1:
@@ -43,22 +53,32 @@ def measure_server(
         store = open_store(model or server.root)
     except QuantizeError as error:
         raise QuantizeError(f"the served model's tokenizer is needed, so pass --model ({error})") from error
-    return server.score(text_chunks(store, text, context, count), progress)
+    return server.score(_chunks(store, text, context, count), progress)
 
 
 def check_recordable(model: str | Path | None) -> Path:
     if model is None or not (Path(model) / MANIFEST).is_file():
         raise QuantizeError("--record writes into the card of an output of nibblewise, and --model is not one")
+    if not os.access(model, os.W_OK):
+        raise QuantizeError(f"--record writes into {model}, which is read-only; drop --record")
     return Path(model) / CARD
 
 
-def record(card: Path, result: Perplexity, text: str | Path | None, context: int) -> None:
-    name = "WikiText-2 raw" if text is None else f"`{Path(text).name.replace('`', '')}`"
+def _as_code(path: str | Path) -> str:
+    return f"`{' '.join(readable(Path(os.path.abspath(path)).name).replace('`', '').split())}`"
+
+
+def record(card: Path, result: Perplexity, base: str | Path | None, text: str | Path | None, context: int) -> None:
+    name = "WikiText-2 raw" if text is None else _as_code(text)
     sentence = f"{result.perplexity:.4f} ± {result.perplexity_error:.4f}"
-    if result.kl is not None:
+    if base is not None:
+        manifest = read_manifest(Folder(card.parent))
+        other = "the source" if manifest and _as_code(manifest.run.source.name) == _as_code(base) else _as_code(base)
         sentence += (
-            f" (the source: {result.base_perplexity:.4f}), with a KL divergence of {result.kl:.4f} ± "
+            f" ({other}: {result.base_perplexity:.4f}), with a KL divergence of {result.kl:.4f} ± "
             f"{result.kl_error:.4f} and the same top token {result.same_top:.1%} of the time,"
         )
     sentence += f" on {result.chunks} chunks of {context} tokens of {name}, by llama.cpp's protocol."
-    write_durably(card, with_perplexity(card.read_text("utf-8") if card.exists() else "", sentence).encode())
+    # Its owner may have saved the card in another encoding, and those bytes stay.
+    before = card.read_text("utf-8", "surrogateescape") if card.exists() else ""
+    write_durably(card, with_perplexity(before, sentence).encode(errors="surrogateescape"))

@@ -1,9 +1,10 @@
 """Errors, options, results and small helpers. Every other part may import these."""
 
+from .arguments import normalised
 from .crc import crc32, join
 from .errors import BadWeights, QuantizeError, user_errors
 from .files import OpenFiles, Placed, sync_file, transfer, write_durably
-from .messages import log, natural_key, parse_size, progress_bar, size, some, table
-from .options import Options, allocates
+from .messages import log, natural_key, parse_size, progress_bar, readable, shell_path, shell_word, size, some, table
+from .options import Options, allocates, calibrates, flag
 from .results import Perplexity, Report, RoleSummary, TensorChoice, Verification
 from .version import VERSION

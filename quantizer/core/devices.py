@@ -6,11 +6,12 @@ import re
 import torch
 
 from .errors import QuantizeError
+from .messages import log
 
 
 def parse_devices(text: str | None) -> list[torch.device]:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    word = (text or ("cuda" if count else "cpu")).strip().lower().replace(" ", "")
+    word = text or ("cuda" if count else "cpu")
     if word == "cpu" or (word == "all" and not count):
         return [torch.device("cpu")]
     match = re.fullmatch(r"all|cuda(?::(\d{1,3}(?:,(?:cuda:)?\d{1,3})*))?", word)
@@ -24,6 +25,13 @@ def parse_devices(text: str | None) -> list[torch.device]:
             f"--device {text}: torch sees {count or 'no'} GPU here; pass --device cpu, or install a GPU build of torch"
         )
     return [torch.device("cuda", number) for number in numbers]
+
+
+def one_device(text: str | None) -> torch.device:
+    first, *others = parse_devices(text)
+    if others or (text == "all" and first.type == "cpu"):
+        log.warning(f"--device {text}: this command runs on one device, so it uses {first}")
+    return first
 
 
 def cpu_count() -> int:

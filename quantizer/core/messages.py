@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
@@ -15,6 +16,8 @@ from .errors import QuantizeError
 
 log = logging.getLogger("nibblewise")
 
+_RAW_BYTE = re.compile("[\udc80-\udcff]")  # How Python holds the bytes of a file name that are not UTF-8.
+
 
 def size(count: float) -> str:
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
@@ -23,12 +26,32 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def ungrouped(text: str) -> str:
+    """Without the separators of `100,000`. Those of `1,5` and `0,500` may be decimal commas, so they stay."""
+    return re.sub(r"^[1-9]\d{0,2}(?:[,_ ]\d{3})+(?!\d)", lambda number: re.sub(r"\D", "", number[0]), text)
+
+
 def parse_size(text: str | int) -> int:
     """Bytes in `120GB`, `1.5 GiB` or `4096`."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", ungrouped(str(text).strip().lower()))
     if not match or not float(match[1]):
         raise QuantizeError(f"{text!r} is not a size; write it like 120GB or 2GiB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def readable(text: str) -> str:
+    """Can be written as UTF-8, whatever file names it holds."""
+    return _RAW_BYTE.sub(lambda byte: f"\\x{ord(byte[0]) & 255:x}", text).encode(errors="backslashreplace").decode()
+
+
+def shell_word(text: str) -> str:
+    """Readable, and any POSIX shell turns it back into the same bytes."""
+    return _RAW_BYTE.sub(lambda byte: f"""'"$(printf '\\{ord(byte[0]) & 255:o}')"'""", shlex.quote(text))
+
+
+def shell_path(path: object) -> str:
+    """No program takes it for a flag or a home folder."""
+    return shell_word(f"./{path}" if str(path).startswith(("-", "~")) else str(path))
 
 
 def some(names: Iterable[str], most: int = 6) -> str:

@@ -53,3 +53,11 @@ class Options:
 def allocates(options: Options) -> bool:
     """Whether schemes are chosen to meet a budget."""
     return any(goal is not None for goal in (options.fit, options.target_size, options.target_bits))
+
+
+def calibrates(options: Options) -> bool:
+    return options.calibrate or options.calibrate_text is not None
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

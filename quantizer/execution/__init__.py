@@ -3,7 +3,7 @@
 A unit is "read these rows, convert them, write at this offset". Each is independent and repeatable.
 """
 
-from .importance import check_importance, choose_statistics
+from .importance import choose_statistics
 from .launcher import Launcher
 from .scheduler import Scheduler
 from .statistics import Hessian, StatisticsCache

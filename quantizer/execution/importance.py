@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from quantizer.core import QuantizeError
 from quantizer.model import Group, Model
 from quantizer.planning import Plan
 from schemes import Scheme, Transform
@@ -13,13 +12,7 @@ from schemes import Scheme, Transform
 from .norms import Norms
 from .statistics import Amax, InputVector, Known, LazyStatistics, OutputPower, Statistic
 
-IMPORTANCE = ("auto", "weights", "off")
 _SAMPLED_EXPERTS, _SAMPLED_ROWS = 8, 256
-
-
-def check_importance(importance: str) -> None:
-    if importance not in IMPORTANCE:
-        raise QuantizeError(f"unknown importance {importance!r}; choose {', '.join(IMPORTANCE)}")
 
 
 def choose_statistics(plan: Plan, importance: str) -> dict[str, LazyStatistics]:

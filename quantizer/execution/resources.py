@@ -24,8 +24,6 @@ class Budget(NamedTuple):
 
 def budgets(options: Options) -> list[Budget]:
     devices = parse_devices(options.device)
-    if options.threads is not None and options.threads < 1:
-        raise QuantizeError("--threads must be at least 1")
     if devices[0].type == "cpu":
         if options.gpu_streaming or options.device == "all":
             log.warning("no GPU is in use, so the CPU does the work")
@@ -43,4 +41,6 @@ def budgets(options: Options) -> list[Budget]:
             )
         threads = min(threads, max(1, weights // _CPU_WEIGHTS))
         max_weights = min(max_weights, weights // threads)
+        if threads < (options.threads or 0):
+            log.warning(f"--max-memory leaves room for {threads} of the {options.threads} --threads")
     return [Budget(str(device), threads, max_weights) for device in devices]

@@ -1,7 +1,17 @@
 """Our own versioned files, each with its schema. docs/formats.md describes them."""
 
 from .documents import digest, json_bytes, parse_json, refuse_lfs_pointer
-from .manifest import Manifest, Run, ShardChecksums, Source, Stack, pack_checksums, parse_manifest, unpack_checksums
+from .manifest import (
+    UNQUANTIZED,
+    Manifest,
+    Run,
+    ShardChecksums,
+    Source,
+    Stack,
+    pack_checksums,
+    parse_manifest,
+    unpack_checksums,
+)
 from .names import CARD, CONFIG, INDEX, KERNELS, MANIFEST, SOURCE_CARD, TUNING
 from .plugin_config import PLUGIN_METHOD, PluginConfig, ServerNames, plugin_entry, plugin_suffix, read_plugin_config
 from .statistics import Measurements, read_measurements

@@ -13,6 +13,7 @@ from .documents import checked, json_bytes
 from .names import MANIFEST
 
 FORMAT_VERSION = 2
+UNQUANTIZED = "unquantized"  # The scheme of a run whose model fitted as it was.
 
 
 class Stack(BaseModel, frozen=True):

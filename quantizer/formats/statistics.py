@@ -39,9 +39,9 @@ class _Figures(BaseModel):
 
 def read_measurements(path: Path, widths: Mapping[str, int]) -> Measurements:
     """`widths` has the input features of each name that this model can have."""
-    path.open("rb").close()  # For the system's own word on a file that cannot be opened.
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        # By descriptor: the system says why a file cannot be opened, and safetensors takes only UTF-8 paths.
+        with path.open("rb") as stream, safetensors.safe_open(f"/dev/fd/{stream.fileno()}", "pt") as file:
             raw, names = parse_json((file.metadata() or {})[_KEY].encode(), str(path)), file.keys()
             importance = {name: file.get_tensor(name).clone() for name in names}
     except (safetensors.SafetensorError, KeyError) as error:

@@ -108,8 +108,6 @@ def _pausing(layer: nn.Module) -> Callable[..., Any]:
 def choose_dtype(checkpoint: Checkpoint, device: torch.device, name: str | None) -> torch.dtype:
     """Float32, unless a layer in it would crowd the card."""
     if name is not None:
-        if name not in _DTYPES:
-            raise QuantizeError(f"unknown dtype {name!r}; choose {', '.join(_DTYPES)}")
         return _DTYPES[name]
     layer = sum(tensor.weights for tensor in checkpoint.tensors.values()) / (checkpoint.sizes.layers or 1)
     return torch.bfloat16 if device.type == "cuda" and layer * 4 > 5 << 30 else torch.float32

@@ -95,7 +95,7 @@ def text_chunks(store: Store, text: str | Path | None, context: int, count: int 
     if context < 4 or (count is not None and count < 1):
         raise QuantizeError("--context must be at least 4, and --chunks at least 1")
     tokenizer = Tokenizer(store)
-    data = fetch_wikitext() if text is None else Path(text).expanduser().read_bytes()
+    data = fetch_wikitext() if text is None else Path(text).read_bytes()
     ids = tokenizer.ids(clean_text(data, str(text)))
     if len(ids) < 2 * context:
         raise QuantizeError(

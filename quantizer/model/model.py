@@ -91,7 +91,7 @@ class Model:
 
 
 def read_model(checkpoint: Checkpoint, family_file: str | Path | None = None) -> Model:
-    known = load_family(Path(family_file).expanduser()) if family_file else find_family(checkpoint.config)
+    known = load_family(Path(family_file)) if family_file else find_family(checkpoint.config)
     family = known or built_in("decoder")
     classify = Classifier(family, checkpoint.tensors, checkpoint.sizes.layers)
     targets = {name: classify(module_name(name)) for name in sorted(checkpoint.tensors, key=natural_key)}

@@ -3,24 +3,26 @@
 import gc
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantizer.calibration import given_measurements
 from quantizer.checkpoint import open_checkpoint
-from quantizer.core import Options, QuantizeError, allocates, log
-from quantizer.execution import check_importance
+from quantizer.core import Options, QuantizeError, allocates, flag, log, readable
 from quantizer.formats import Measurements
 from quantizer.model import Model, read_model
 from quantizer.planning import FITTED, Plan, Recipe, get_recipe, make_plan
+
+from .naming import default_output
+from .unused import unused_options
 
 _NEEDS = {"private": "push", "context": "fit", "sequences": "fit", "kv_dtype": "fit", "usable_memory": "fit"}
 
 
 def _check_flags(options: Options) -> None:
-    for flag, needed in _NEEDS.items():
-        if getattr(options, flag) and not getattr(options, needed):
-            raise QuantizeError(f"--{flag.replace('_', '-')} only applies with --{needed}")
+    for name, needed in _NEEDS.items():
+        if getattr(options, name) and not getattr(options, needed):
+            raise QuantizeError(f"{flag(name)} only applies with --{needed}")
 
 
 @contextmanager
@@ -40,27 +42,41 @@ class Job:
     model: Model
     recipe: Recipe
     options: Options
-    output: Path
     measured: Measurements | None  # from a file
+    notes: tuple[str, ...]
+    output: Path = Path()  # Its default depends on the plan.
 
 
 @_without_cycle_collection()
-def open_job(source: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Job:
+def open_job(source: str | Path, scheme: str | None, options: Options) -> Job:
     if scheme is None and not allocates(options):
         raise QuantizeError("choose a scheme with --scheme (`quantize list` shows them), or a size with --fit")
     recipe = FITTED if scheme is None else get_recipe(scheme)
     _check_flags(options)
-    check_importance(options.importance)
     model = read_model(open_checkpoint(source, options.revision), options.family)
-    folder = Path(output or f"{model.checkpoint.store.name}-{recipe.name}").expanduser()
-    return Job(model, recipe, options, folder, given_measurements(model, options))
+    notes = []
+    if options.expert_parallel and not model.expert_layers() and not model.checkpoint.sizes.top_k:
+        notes.append("--expert-parallel has no effect: the model has no experts")
+        options = replace(options, expert_parallel=False)  # vLLM refuses it for such a model.
+    return Job(model, recipe, options, given_measurements(model, options), tuple(notes))
 
 
 @_without_cycle_collection()
 def plan_job(job: Job, measured: Measurements | None, told: Collection[str] = ()) -> Plan:
     """Warns of the plan's notes, except those that were `told` already."""
     plan = make_plan(job.model, job.recipe, job.options, measured)
+    plan = replace(plan, notes=(*job.notes, *plan.notes, *unused_options(plan, job.options)))
     for note in plan.notes:
         if note not in told:
             log.warning(note)
     return plan
+
+
+def prepare(source: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> tuple[Job, Plan]:
+    """With the plan as far as it is known before calibration."""
+    job = open_job(source, scheme, options)
+    plan = plan_job(job, job.measured)
+    folder = Path(output or default_output(plan, job.options))
+    if (shown := readable(str(folder))) != str(folder):
+        log.warning(f"{shown} is not UTF-8, and vLLM cannot load a tokenizer from such a path; rename it to serve it")
+    return replace(job, output=folder), plan

@@ -2,21 +2,21 @@
 
 import hashlib
 import json
-import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from quantizer.checkpoint import read_manifest, side_files
-from quantizer.core import Options, Report, allocates
+from quantizer.core import Options, Report, allocates, flag, readable, shell_path, shell_word
 from quantizer.formats import CARD, KERNELS, SOURCE_CARD, Run, Source, Stack, digest
 from quantizer.planning import FITTED, Plan, spell
 from quantizer.publishing.card import model_card
 from quantizer.writer import build_wheel
 
 from .job import Job
+from .naming import scheme_label
 
 _MEASURED_FILES = ("calibrate_text", "statistics", "imatrix")
+_FILES = {"family", *_MEASURED_FILES}
 _SHAPING = (
     *("set", "exclude", "codebook", "keep_experts"),
     *("importance", "layout", "family", "shard_size", "calibrate", "calibrate_text", "statistics", "imatrix"),
@@ -28,36 +28,32 @@ def shaping_options(options: Options) -> dict[str, Any]:
     """Those that the output depends on and that are not at their default, as JSON, with no path of this machine."""
     names = (*_SHAPING, *(("tp", "expert_parallel") if allocates(options) else ()))
     given = {name: value for name in names if (value := getattr(options, name)) and value != getattr(Options(), name)}
-    given |= {name: Path(given[name]).name for name in given.keys() & {"family", *_MEASURED_FILES}}
-    return dict(
-        json.loads(json.dumps(given, default=lambda value: dict(value) if isinstance(value, Mapping) else list(value)))
-    )
+    given |= {name: Path(given[name]).name for name in given.keys() & _FILES}
+    return dict(json.loads(json.dumps(given)))
 
 
 def command_line(job: Job) -> str:
     store = job.model.checkpoint.store
-    words = [
-        "quantize",
-        "--model",
-        store.repo or store.name,
-        *(["--revision", store.revision] if store.revision else []),
-    ]
-    words += [] if job.recipe is FITTED else ["--scheme", job.recipe.name]
+    words = ["quantize --model", shell_path(store.repo or store.name)]
+    words += ["--revision", shell_word(store.revision)] if store.revision else []
+    words += [] if job.recipe is FITTED else ["--scheme", shell_word(job.recipe.name)]
     for name, value in shaping_options(job.options).items():
-        flag = f"--{name.replace('_', '-')}"
         if name == "codebook":
-            words.append(f"{flag}={','.join(map(str, value))}")
+            words.append(f"--codebook={','.join(map(str, value))}")
         elif name in ("set", "exclude"):
-            words += [word for own in value for word in (flag, f"{own}={value[own]}" if name == "set" else own)]
+            words += [f"{flag(name)} {shell_word(f'{own}={value[own]}' if name == 'set' else own)}" for own in value]
+        elif value is True:
+            words.append(flag(name))
         else:
-            words += [flag] if value is True else [flag, spell(value) if name == "keep_experts" else str(value)]
-    return shlex.join(words)
+            text = spell(value) if name == "keep_experts" else str(value)
+            words += [flag(name), shell_path(text) if name in _FILES else shell_word(text)]
+    return " ".join(words)
 
 
 def identity(job: Job, plan: Plan, device_kind: str) -> dict[str, str]:
     """What the output's bytes depend on, each under the words that name it to the user."""
     checkpoint, files = job.model.checkpoint, filter(None, (getattr(job.options, name) for name in _MEASURED_FILES))
-    contents = [b"".join(shard.header for shard in plan.shards), *(Path(f).expanduser().read_bytes() for f in files)]
+    contents = [b"".join(shard.header for shard in plan.shards), *(Path(f).read_bytes() for f in files)]
     hashes = [hashlib.sha256(content).hexdigest() for content in contents]
     return {
         "the source": digest([checkpoint.store.stamp(), checkpoint.config]),
@@ -69,11 +65,11 @@ def identity(job: Job, plan: Plan, device_kind: str) -> dict[str, str]:
 def run_record(job: Job, plan: Plan, report: Report) -> Run:
     store = job.model.checkpoint.store
     return Run(
-        source=Source(name=store.name, repo=store.repo, revision=store.revision),
+        source=Source(name=readable(store.name), repo=store.repo, revision=store.revision),
         layers=job.model.checkpoint.sizes.layers,
         command=command_line(job),
         options=shaping_options(job.options),
-        scheme=plan.recipe.name,
+        scheme=scheme_label(plan, job.options),
         layout=report.layout,
         output_bytes=report.output_bytes,
         bits_per_weight=round(report.bits_per_weight, 4),

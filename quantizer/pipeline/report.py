@@ -1,11 +1,10 @@
 """Sums up a plan and its errors."""
 
-import shlex
 from collections.abc import Iterable
 
 from model_registry import ROLES
 from quantizer.checkpoint import side_files
-from quantizer.core import Report, RoleSummary, log, some
+from quantizer.core import Report, RoleSummary, log, shell_path, some
 from quantizer.execution import Unit
 from quantizer.formats import KERNELS
 from quantizer.model import parallel_flags
@@ -62,7 +61,7 @@ def report_of(job: Job, plan: Plan, errors: Errors | None = None, notes: Iterabl
         notes=(*plan.notes, *notes),
         tensor_parallel=plan.tensor_parallel,
         serve=serve_commands(
-            shlex.quote(str(job.output)),
+            shell_path(job.output),
             plan.layout.needs_plugin,
             plan.fit.serve_flags or parallel_flags(options.tp or 1, plan.expert_parallel),
         ),

@@ -3,28 +3,30 @@
 from contextlib import closing
 from pathlib import Path
 
-from quantizer.calibration import Calibrator, calibrates
-from quantizer.core import Options, Report
+from quantizer.calibration import Calibrator
+from quantizer.core import Options, Report, calibrates, log
 from quantizer.execution import Launcher, Scheduler, choose_statistics, cut_units
 from quantizer.planning import Plan
 from quantizer.publishing.push import check_destination, push_folder
-from quantizer.writer import Staging, check_output, write_side_files
+from quantizer.writer import Staging, check_disk, check_output, write_side_files
 
-from .job import Job, open_job, plan_job
+from .job import Job, plan_job, prepare
 from .record import accompanying_files, all_stacks, command_line, identity, run_record
 from .report import measure_errors, report_of
+from .unused import unused_by_a_dry_run
 
 
 def dry_run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:
-    job = open_job(model, scheme, output, options)
-    return report_of(job, plan_job(job, job.measured))
+    job, plan = prepare(model, scheme, output, options)
+    for note in (notes := unused_by_a_dry_run(options)):
+        log.warning(note)
+    return report_of(job, plan, notes=notes)
 
 
 def run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:
     with closing(Launcher(options)) as launcher:
         # Whatever headers and flags reveal is refused before a byte is written.
-        job = open_job(model, scheme, output, options)
-        plan = plan_job(job, job.measured)
+        job, plan = prepare(model, scheme, output, options)
         check_output(job.output, job.model.checkpoint.store)
         calibrator = Calibrator(job.model, options, job.output) if calibrates(options) else None
         if options.push:
@@ -39,6 +41,7 @@ def run(model: str | Path, scheme: str | None, output: str | Path | None, option
 
 def _write(job: Job, plan: Plan, calibrator: Calibrator | None, launcher: Launcher, staging: Staging) -> Report:
     if calibrator and not job.measured:
+        check_disk(plan.shards, staging)
         plan = plan_job(job, calibrator.measure(staging), told=plan.notes)
     units = cut_units(plan.conversion.tasks, plan.shards, choose_statistics(plan, job.options.importance))
     scheduler = Scheduler(job.model.checkpoint, plan.shards, units, staging)

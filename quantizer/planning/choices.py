@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from model_registry import FEED_FORWARD, ROLES, Target, module_name
-from quantizer.core import Options, QuantizeError, some
+from quantizer.core import Options, QuantizeError, allocates, some
 from quantizer.model import Assignment, Group, Member, Model, Schemes
 from schemes import IQ4_NL, Scheme, get_scheme
 
@@ -59,11 +59,10 @@ def _choices(recipe: Recipe, options: Options) -> list[_Choice]:
         named.append(get_scheme(recipe.main if word == "same" else name))
         return with_codebook(named[-1], options.codebook)
 
-    excluded = [options.exclude] if isinstance(options.exclude, str) else options.exclude
     choices = [_choice(None, role, scheme_of(name)) for role, name in recipe.roles.items()]
     choices += [_choice(f"--set {key}={name}", key, scheme_of(name)) for key, name in options.set.items()]
-    choices += [_choice(f"--exclude {pattern}", pattern, None) for pattern in excluded]
-    if options.codebook is not None and all(scheme.values != IQ4_NL for scheme in named):
+    choices += [_choice(f"--exclude {pattern}", pattern, None) for pattern in options.exclude]
+    if options.codebook and not allocates(options) and all(scheme.values != IQ4_NL for scheme in named):
         raise QuantizeError(f"--codebook replaces the table of mxfp4_16 and its kin; {recipe.name} has none to replace")
     return choices
 
@@ -76,11 +75,12 @@ class Selection(NamedTuple):
 
 def choose_schemes(model: Model, recipe: Recipe, options: Options) -> Selection:
     choices = _choices(recipe, options)
-    winners, used, dragged = dict[Group, _Choice](), set[int](), list[str]()
+    winners, used, obeyed, dragged = dict[Group, _Choice](), set[int](), set[int](), list[str]()
     for group in model.groups:
         last = []
         for member in group.members:
             used.update(taken := [index for index, choice in enumerate(choices) if choice.takes(member)])
+            obeyed.update(i for i in taken if i == taken[-1] or choices[i].scheme == choices[taken[-1]].scheme)
             last.append(taken[-1] if taken else -1)
         if max(last) >= 0:
             winner = winners[group] = choices[max(last)]
@@ -89,10 +89,13 @@ def choose_schemes(model: Model, recipe: Recipe, options: Options) -> Selection:
     for index, choice in enumerate(choices):
         if choice.flag and index not in used:
             _check_unused(choice, model)
+    overridden = [choices[index].flag for index in sorted(used - obeyed) if choices[index].flag]
+    notes = [f"{flag} has no effect: a later --set or an --exclude decides all that it matches" for flag in overridden]
+    notes += [f"vLLM fuses {some(dragged)} with matrices that you named, so they follow those"] if dragged else []
     return Selection(
         {group: choice.scheme for group, choice in winners.items()},
         frozenset(group for group, choice in winners.items() if choice.flag),
-        [f"vLLM fuses {some(dragged)} with matrices that you named, so they follow those"] if dragged else [],
+        notes,
     )
 
 

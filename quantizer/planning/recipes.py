@@ -50,8 +50,6 @@ def with_codebook(scheme: Scheme, codebook: Sequence[int] | None) -> Scheme:
     """The user's table replaces the default one wherever a scheme uses that."""
     if codebook is None or scheme.values != IQ4_NL or tuple(codebook) == IQ4_NL.entries:
         return scheme
-    if len(codebook) != 16:
-        raise QuantizeError(f"--codebook needs 16 whole numbers from -128 to 127, not {len(codebook)}")
     try:
         table = Table(tuple(codebook))
     except SchemeError as error:

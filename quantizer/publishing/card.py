@@ -7,7 +7,7 @@ import yaml
 
 from model_registry import hub_id
 from quantizer.core import size
-from quantizer.formats import KERNELS, SOURCE_CARD, Run, Source
+from quantizer.formats import KERNELS, SOURCE_CARD, UNQUANTIZED, Run, Source
 
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag")
 _BEGIN, _END = "<!-- perplexity -->", "<!-- end of perplexity -->"
@@ -57,7 +57,7 @@ def model_card(run: Run, source_card: bytes | None) -> bytes:
     install = [f"    pip install model/{KERNELS}/*.whl"] if run.layout == "plugin" else []
     lines = [
         front_matter(source, source_card, run.scheme),
-        f"# {_text(source.name)}, quantized to {_text(run.scheme)}\n",
+        f"# {_text(source.name)}, {'' if run.scheme == UNQUANTIZED else 'quantized to '}{_text(run.scheme)}\n",
         f"{size(run.output_bytes)} at {run.bits_per_weight:.2f} bits per weight, in the {run.layout} layout.",
         f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}).\n" if source_card is not None else "",
         "## Serve it\n",

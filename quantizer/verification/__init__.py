@@ -4,7 +4,7 @@ from pathlib import Path
 
 from quantizer.checkpoint import Checkpoint, open_checkpoint, read_manifest
 from quantizer.core import QuantizeError, Verification
-from quantizer.core.devices import parse_devices
+from quantizer.core.devices import one_device
 from quantizer.formats import MANIFEST, Source
 
 from .checksums import check_files, check_shards
@@ -29,7 +29,7 @@ def verify_folder(folder: Path, source: str | Path | None, device: str | None) -
         return Verification(problems=tuple(problems), notes=tuple(notes), tensors=len(checkpoint.stored))
     pinned = manifest.run.source if manifest else Source()
     revision = pinned.revision if source == pinned.repo and not Path(source).is_dir() else None
-    problems, errors = compare(checkpoint, open_checkpoint(source, revision), manifest, parse_devices(device)[0])
+    problems, errors = compare(checkpoint, open_checkpoint(source, revision), manifest, one_device(device))
     return Verification(
         problems=tuple(problems),
         notes=tuple(notes),

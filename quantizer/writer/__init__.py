@@ -2,7 +2,7 @@
 
 from .checksums import file_checksum
 from .journal import UnitResult
-from .output import open_shards, write_side_files
+from .output import check_disk, open_shards, write_side_files
 from .shard_writer import ShardWriter, Write, as_bytes
 from .staging import Staging, check_output
 from .wheel import build_wheel

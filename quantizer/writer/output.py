@@ -20,18 +20,18 @@ _SIDE_FILE_ROOM = 1 << 20
 
 
 def open_shards(shards: list[Shard], staging: Staging, download_bytes: int) -> Journal:
-    _check_disk(shards, staging.files, download_bytes)
+    check_disk(shards, staging, download_bytes)
     staging.begin()
     _create(shards, staging.files, staging.work / "journal")
     return Journal(staging.work / "journal", staging.files)
 
 
-def _check_disk(shards: list[Shard], folder: Path, downloads: int) -> None:
-    written = sum(path.stat().st_blocks * 512 for path in folder.parent.rglob("*") if path.is_file())
+def check_disk(shards: list[Shard], staging: Staging, downloads: int = 0) -> None:
+    written = sum(path.stat().st_blocks * 512 for path in staging.work.rglob("*") if path.is_file())
     needed = sum(shard.size for shard in shards) + downloads + _SIDE_FILE_ROOM - written
-    if needed > (free := shutil.disk_usage(folder).free):
+    if needed > (free := shutil.disk_usage(staging.files).free):
         raise QuantizeError(
-            f"the output needs {size(needed)} more disk space, and {folder.parents[2]} has {size(free)} free; "
+            f"the output needs {size(needed)} more disk space, and {staging.output.parent} has {size(free)} free; "
             "free some space or choose another --output"
         )
 

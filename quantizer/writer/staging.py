@@ -19,8 +19,10 @@ _RUN, _COMMIT = "run.json", "commit.json"
 def check_output(output: Path, source: Store) -> None:
     if output.exists() and not output.is_dir():
         raise QuantizeError(f"the output {output} is a file; choose a new folder with --output")
+    if output.is_symlink() and not output.exists():
+        raise QuantizeError(f"the output {output} is a broken link; remove it, or choose another --output")
     if isinstance(source, Folder):
-        root, target = source.root.resolve(), output.resolve()
+        root, target = source.root.resolve(), Path(os.path.realpath(output))
         if root.is_relative_to(target) or target.is_relative_to(root):
             relation = "is" if root == target else "holds" if root.is_relative_to(target) else "lies inside"
             raise QuantizeError(f"the output {output} {relation} the source; choose another folder with --output")

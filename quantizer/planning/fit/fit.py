@@ -12,6 +12,7 @@ from quantizer.layouts import Layout
 from quantizer.model import Assignment, Group, Model, Schemes, Splits
 from schemes import all_schemes
 
+from ..recipes import with_codebook
 from .allocate import Offer, allocate, least_size
 from .cards import Cards, parse_cards
 from .goals import Goal, TargetBits, TargetSize
@@ -46,7 +47,7 @@ def fit(
     if not free:
         raise QuantizeError("the flags leave no matrix to choose a scheme for; drop some --set or --exclude")
     fixed = {g: assignment.stored[g] for g in sorted(set(model.groups) - set(free), key=lambda group: group.name)}
-    schemes = [scheme for scheme in all_schemes() if layout.serves(scheme) and scheme.has_kernels]
+    schemes = [with_codebook(s, options.codebook) for s in all_schemes() if layout.serves(s) and s.has_kernels]
     if isinstance(goal, OnCards) and not layout.needs_plugin:
         schemes = [scheme for scheme in schemes if scheme.name in goal.cards.stock_schemes[layout.name]]
 
