@@ -19,6 +19,6 @@ from .quirks import (
     unpadded_expert_width,
 )
 from .rules import ATTENTION, FEED_FORWARD, ROLES, RegistryError
-from .schema import validate
+from .schema import MAX_DEPTH, check_depth, validate
 
 __all__: list[str] = []

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import warnings
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import entry_points
@@ -11,10 +12,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, PlainValidator
 
 from .rules import RegistryError, Rule, compile_pattern, parse_rule
-from .schema import validate
+from .schema import MAX_DEPTH, check_depth, validate
 
 FORMAT_VERSION = 1
 ENTRY_POINT_GROUP = "nibblewise.families"
+MAX_CHARACTERS = 1 << 20
+MAX_DOTS = 256  # in a line: tomllib's memory grows with the square of a dotted key's length
 _BUILT_IN = Path(__file__).parent / "families"
 _RULE_TABLES = ("layer", "mtp_layer", "vision_layer", "model")
 _INHERITED = ("refuses", "norm_offset", "least_expert_share", "mtp_continues_layers")
@@ -58,15 +61,32 @@ class Family(BaseModel, frozen=True, extra="forbid"):
 
 def load_family(path: Path) -> Family:
     try:
-        return _build(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.stem)
+        return _build(_parse(path), path.stem)
+    except RecursionError:
+        raise RegistryError(f"{path} is nested more than {MAX_DEPTH} deep; docs/families.md has the format") from None
+    except UnicodeDecodeError:
+        raise RegistryError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:
         raise RegistryError(f"{path}: {error}; docs/families.md describes the format") from error
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    with path.open(encoding="utf-8-sig") as stream:
+        text = stream.read(MAX_CHARACTERS + 1)
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"it is above the limit of {MAX_CHARACTERS >> 20} MiB for a family file")
+    if "\0" in text:
+        raise ValueError("it holds NUL characters, as UTF-16 does, so save it as UTF-8")
+    if any(line.count(".") > MAX_DOTS for line in text.split("\n")):
+        raise ValueError(f"a line is above the limit of {MAX_DOTS} dots, which nest tables")
+    check_depth(raw := tomllib.loads(text))
+    return raw
 
 
 def _build(raw: dict[str, Any], default_name: str) -> Family:
     if (version := raw.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ValueError(f"format_version {version!r} is unknown to this version of nibblewise")
-    base = built_in(raw.pop("extends")) if "extends" in raw else Family(name="")
+    base = built_in(str(raw.pop("extends"))) if "extends" in raw else Family(name="")
     inherited = {key: getattr(base, key) for key in _INHERITED}
     own = validate(Family, {"name": default_name, "title": default_name, **inherited, **raw})
     merged = {key: getattr(own, key) + getattr(base, key) for key in _RULE_TABLES}
@@ -86,8 +106,12 @@ def built_in(name: str) -> Family:
 @cache
 def all_families() -> tuple[Family, ...]:
     """The families that claim a model type. Another package adds one by an entry point to a TOML path."""
-    added = [load_family(Path(entry.load())) for entry in entry_points(group=ENTRY_POINT_GROUP)]
-    families = [*(built_in(path.stem) for path in sorted(_BUILT_IN.glob("*.toml"))), *added]
+    families = [built_in(path.stem) for path in sorted(_BUILT_IN.glob("*.toml"))]
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            families.append(load_family(Path(entry.load())))
+        except Exception as error:  # One broken package must not stop every other model.
+            warnings.warn(f"the family plug-in {entry.value} is ignored: {error}", stacklevel=2)
     return tuple(family for family in families if family.model_types or family.architectures)
 
 

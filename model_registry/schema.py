@@ -1,13 +1,24 @@
 """Checks parsed JSON or TOML against a type, through pydantic."""
 
+import gc
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+MAX_DEPTH = 64
 Value = TypeVar("Value")
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def check_depth(raw: Any) -> None:
+    """Raises the RecursionError that copying, checking or printing it might raise later."""
+    level = [raw]
+    for _ in range(MAX_DEPTH + 1):
+        level = gc.get_referents(*level)  # The items of every dict and list, at the speed of C.
+    if level:
+        raise RecursionError
 
 
 def validate(kind: type[Value], raw: Any) -> Value:

@@ -12,11 +12,11 @@ from schemes import Scheme
 from schemes.builtin import MXFP4, NVFP4
 
 from .encodings import Affine, Encoding, Packed, ScaledFloat8
-from .header import DTYPE_NAMES, DTYPES, FLOATS, Stored
+from .header import BITS, DTYPE_NAMES, DTYPES, FLOATS, SUB_BYTE, Stored
 from .mlx import undo_conversion
 from .tensors import Logical
 
-_FLOAT8 = ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2")
+_FLOAT8 = ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ")
 _EXPONENTS = ("U8", "F8_E8M0")
 _SCALES = ("weight_scale", "weight_scale_inv", "scale", "scales")
 _EXTRAS = ("input_scale", "input_global_scale", "weight_shape")
@@ -71,7 +71,7 @@ def _plain_tensor(tensor: Stored) -> Logical:
         raise QuantizeError(
             f"{tensor.name} has no quantized weight to go with; the checkpoint is incomplete or mislabelled"
         )
-    encoding = _plain(tensor.dtype, DTYPES[tensor.dtype].itemsize * 8)
+    encoding = _plain(tensor.dtype, BITS[tensor.dtype])
     return Logical(tensor.name, tensor.shape, encoding, {"weight": tensor})
 
 
@@ -99,6 +99,8 @@ def _take_quantized(module: str, name: str, parts: dict[str, Stored], config: Ma
     """Removes from `parts` the tensors that make up one quantized weight."""
     suffix = "weight_packed" if "weight_packed" in parts else "weight"
     codes = parts.get(suffix)
+    if codes and len(codes.shape) > 1 and codes.dtype in SUB_BYTE:
+        raise QuantizeError(f"{codes.name} is {codes.dtype}, which cannot be decoded; {_USE_THE_ORIGINAL}")
     if codes is None or len(codes.shape) < 2 or codes.dtype not in (*_FLOAT8, "U8", "I8", "I32", "U32"):
         return None
     scale = next((parts.pop(key) for key in _SCALES if key in parts), None)

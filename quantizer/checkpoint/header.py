@@ -10,7 +10,7 @@ import torch
 from quantizer.core import QuantizeError
 from quantizer.formats import parse_json, refuse_lfs_pointer
 
-MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
+MAX_HEADER_BYTES = 64_000_000  # Twice our own largest, of 200,000 tensors.
 MAX_JSON_BYTES = 256 << 20
 MAX_AXES = 8
 MAX_NAME_LENGTH = 1024
@@ -23,6 +23,7 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "U16": torch.uint16,
     "I16": torch.int16,
@@ -34,8 +35,12 @@ DTYPES = {
     "U64": torch.uint64,
     "I64": torch.int64,
     "F64": torch.float64,
+    "C64": torch.complex64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+SUB_BYTE = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # torch cannot hold these, so they are only copied, as bytes.
+BITS = {name: dtype.itemsize * 8 for name, dtype in DTYPES.items()} | SUB_BYTE
+DTYPES |= dict.fromkeys(SUB_BYTE, torch.uint8)
 FLOATS = ("BF16", "F16", "F32")
 
 
@@ -50,7 +55,7 @@ class Stored(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * BITS[self.dtype] // 8
 
     def rows(self, start: int, stop: int) -> "Stored":
         if start == 0 and stop == self.shape[0]:
@@ -77,7 +82,9 @@ def read_header(file: str, read: Callable[[int, int], tuple[bytes, int]]) -> lis
     refuse_lfs_pointer(start, file)
     length = int.from_bytes(start[:8], "little")
     if length > MAX_HEADER_BYTES:
-        raise damaged(f"is not a safetensors file: it announces a header above {MAX_HEADER_BYTES:,} bytes")
+        raise damaged(
+            f"is not a safetensors file that can be read: it announces a header above the limit of {MAX_HEADER_BYTES:,} bytes"
+        )
     if size < 8 + length:
         raise damaged("is truncated inside its header")
     text = start[8 : 8 + length] if 8 + length <= len(start) else read(8, length)[0]
@@ -117,7 +124,7 @@ def _tensor(name: str, entry: Any, file: str, base: int) -> Stored:
         raise ValueError(f"the unsupported dtype {str(dtype)[:40]}")
     if not _counts(shape, MAX_AXIS_LENGTH) or len(shape) > MAX_AXES:
         raise ValueError(f"a shape that is not up to {MAX_AXES} whole numbers up to 2^40")
-    size = math.prod(shape) * DTYPES[dtype].itemsize
-    if not _counts(offsets, 1 << 63) or len(offsets) != 2 or offsets[1] - offsets[0] != size:
+    bits = math.prod(shape) * BITS[dtype]
+    if not _counts(offsets, 1 << 63) or len(offsets) != 2 or (offsets[1] - offsets[0]) * 8 != bits:
         raise ValueError(f"offsets that do not fit {dtype} {shape}")
     return Stored(name, sys.intern(dtype), tuple(shape), file, base + offsets[0])

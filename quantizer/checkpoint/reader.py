@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantizer.core import OpenFiles, Placed, QuantizeError, transfer
 
-from .header import DTYPES, Stored
+from .header import DTYPES, SUB_BYTE, Stored
 from .tensors import Logical, Matrix
 
 CPU = torch.device("cpu")
@@ -111,6 +111,8 @@ class Reader:
 
     def whole(self, tensor: Logical, dtype: torch.dtype = torch.float32) -> Tensor:
         """Floats come as `dtype`; integer tables stay as they are."""
+        if tensor.encoding.label in SUB_BYTE:
+            raise QuantizeError(f"{tensor.name} is {tensor.encoding.label}, which cannot be decoded; use the original")
         if tensor.is_plain and (len(tensor.shape) != 2 or not DTYPES[tensor.encoding.label].is_floating_point):
             self.release()
             raw = self.host(tensor.parts["weight"])

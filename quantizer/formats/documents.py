@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from model_registry import validate
+from model_registry import MAX_DEPTH, check_depth, validate
 from quantizer.core import QuantizeError
 
 Document = TypeVar("Document")
+MAX_VALUES = 3_000_000
 
 
 def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -26,10 +27,14 @@ def refuse_lfs_pointer(data: bytes, file: str) -> None:
 
 def parse_json(data: bytes, file: str, unique_keys: bool = False) -> dict[str, Any]:
     refuse_lfs_pointer(data, file)
+    # Three bytes of JSON can take a hundred in memory, so a limit on the size is not enough.
+    if sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise QuantizeError(f"{file} is above the limit of {MAX_VALUES:,} JSON values; download it again")
     try:
         parsed = json.loads(data, object_pairs_hook=_refuse_duplicates if unique_keys else None)
+        check_depth(parsed)
     except RecursionError:
-        raise QuantizeError(f"{file} is nested too deeply to be a model's JSON; download it again") from None
+        raise QuantizeError(f"{file} is nested too deeply (the limit is {MAX_DEPTH}); download it again") from None
     except ValueError as error:
         raise QuantizeError(f"{file} holds invalid JSON ({error}); mend it or download it again") from None
     if not isinstance(parsed, dict):

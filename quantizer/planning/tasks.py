@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from quantizer.checkpoint import DTYPES, Matrix, Stored
+from quantizer.checkpoint import BITS, Matrix, Stored
 from quantizer.core import QuantizeError
 from schemes import Scheme
 
@@ -24,7 +24,7 @@ class Slot(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * BITS[self.dtype] // 8
 
 
 class Copy(NamedTuple):
@@ -90,7 +90,7 @@ def place(tasks: Iterable[Task], shard_size: int) -> list[Shard]:
 
 def _shard(file: str, slots: list[Slot]) -> Shard:
     # Widest types first, so that every tensor is aligned without the gaps that the format forbids.
-    slots.sort(key=lambda slot: -DTYPES[slot.dtype].itemsize)
+    slots.sort(key=lambda slot: -BITS[slot.dtype])
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for slot in slots:
