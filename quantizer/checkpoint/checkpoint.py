@@ -1,6 +1,7 @@
 """Opens a checkpoint: its config, and the headers of its shards."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from model_registry import ModelConfig, hub_id
 from quantizer.core import QuantizeError, log, natural_key, some
-from quantizer.formats import CONFIG, INDEX, MANIFEST, Manifest, parse_json, parse_manifest
+from quantizer.formats import CONFIG, INDEX, MANIFEST, Manifest, digest, parse_json, parse_manifest
 
 from .detection import resolve
 from .header import MAX_JSON_BYTES, Stored, read_header
@@ -18,6 +19,9 @@ from .store import Folder, Store
 from .tensors import Logical
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+# These work with files of their own, and are part of the model only if nothing else is there.
+_SEPARATE = ("consolidated", "adapter_", "optimizer")
+_SINGLE = "model.safetensors"
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)\.safetensors")
 
 
@@ -44,6 +48,10 @@ class Checkpoint:
     def paths(self) -> dict[str, Path]:
         return {file: self.store.path(file) for file in self.shards}
 
+    def stamp(self) -> str:
+        """Changes when the tensors may have."""
+        return digest([self.store.stamp(), self.shards, self.config])
+
 
 def open_store(model: str | Path, revision: str | None = None) -> Store:
     path = Path(model)
@@ -66,7 +74,8 @@ def open_store(model: str | Path, revision: str | None = None) -> Store:
 
 def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:
     store = open_store(model, revision)
-    shards = [file for file in store.files if file.endswith(".safetensors") and "/" not in file]
+    shards = [file for file in store.files if re.fullmatch(r"(?!\._)[^/]*\.safetensors", file)]
+    shards = [file for file in shards if not file.startswith(_SEPARATE)] or shards
     if not shards and INDEX not in store.files:
         _refuse_other_weights(store.files, str(model))
         unfinished = "an unfinished run; run its command again" if ".partial/" in store.files else ""
@@ -75,11 +84,13 @@ def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoin
         raise QuantizeError(f"{model} has no {CONFIG}; it is unfinished, or not a model folder")
     config = read_json(store, CONFIG)
     index = read_json(store, INDEX, unique_keys=True) if INDEX in store.files else None
-    listed = _listed_shards(index, store) if index is not None else _unindexed_shards(shards)
-    stored = _read_shards(store, listed)
-    if index is not None and (absent := index["weight_map"].keys() - stored.keys()):
-        raise QuantizeError(f"{INDEX} lists {some(absent)}, which no shard holds; download the model again")
-    notes = _adopt_omitted(store, [file for file in shards if file not in listed], stored)
+    stored, notes = _read_indexed(store, index, shards) if index is not None else (_read_unindexed(store, shards), [])
+    read = {tensor.file for tensor in stored.values()}
+    for files in shard_sets(file for file in shards if file not in read and not file.startswith(_SEPARATE)):
+        more, own = _omitted(store, files, stored)
+        stored, notes = stored | more, notes + own
+    if named := config.pop("transformers_weights", None):  # transformers would look for that file in the output.
+        notes.append(f"transformers_weights ({named}) in {CONFIG} is left out; the weights are those of {some(read)}")
     if not stored:
         raise QuantizeError(f"{model} holds no tensors; download it again")
     return Checkpoint(store, config, index, stored, tuple(notes))
@@ -106,23 +117,48 @@ def _refuse_other_weights(files: list[str], where: str) -> None:
         )
 
 
-def _listed_shards(index: dict[str, Any], store: Store) -> list[str]:
+def _listed_shards(index: dict[str, Any]) -> list[str]:
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise QuantizeError(f"{INDEX} has no weight_map of tensor names to files; mend or remove it")
-    files, present = sorted(set(weight_map.values())), set(store.files)
+    files = sorted(set(weight_map.values()))
     for file in files:
         path = PurePosixPath(file)
         if path.is_absolute() or ".." in path.parts or "\\" in file:
             raise QuantizeError(f"{INDEX} names the shard {file!r}, outside the model's folder; mend the index")
-        if path.as_posix() not in present:
-            raise QuantizeError(f"the shard {file} is missing, though {INDEX} lists it; download it")
     return sorted({PurePosixPath(file).as_posix() for file in files})
 
 
+def _read_indexed(store: Store, index: dict[str, Any], shards: list[str]) -> tuple[dict[str, Stored], list[str]]:
+    listed = _listed_shards(index)
+    if not (missing := sorted(set(listed) - set(store.files))):
+        stored = _read_shards(store, listed)
+        if absent := index["weight_map"].keys() - stored.keys():
+            raise QuantizeError(f"{INDEX} lists {some(absent)}, which no shard holds; download the model again")
+        return stored, []
+    # Saving a model again in other shards leaves the old index behind.
+    fault = f"the shard {missing[0]} is missing, though {INDEX} lists it"
+    others = [file for file in shards if file not in listed and (file == _SINGLE or _NUMBERED.fullmatch(file))]
+    if not others:
+        raise QuantizeError(f"{fault}; download it")
+    stored = _read_unindexed(store, others)
+    files, held, wanted = some({t.file for t in stored.values()}), _modules(stored), _modules(index["weight_map"])
+    if (lacking := wanted - held) and (wanted & held or len(missing) < len(listed)):
+        raise QuantizeError(f"{fault}, and {files} lacks {some(lacking)}; download it, or remove the index if stale")
+    return stored, [f"{INDEX} is stale and is ignored ({missing[0]} is not there); the weights are those of {files}"]
+
+
+def _modules(names: Iterable[str]) -> set[str]:
+    return {name.rpartition(".")[0] or name for name in names}
+
+
+def _read_unindexed(store: Store, files: list[str]) -> dict[str, Stored]:
+    return _read_shards(store, _unindexed_shards(files))
+
+
 def _unindexed_shards(files: list[str]) -> list[str]:
-    if "model.safetensors" in files:
-        return ["model.safetensors"]
+    if _SINGLE in files:
+        return [_SINGLE]
     numbered = [match for file in files if (match := _NUMBERED.fullmatch(file))]
     if not numbered:
         return files
@@ -135,31 +171,36 @@ def _unindexed_shards(files: list[str]) -> list[str]:
     return [match[0] for match in numbered]
 
 
-def _headers(store: Store, files: Iterable[str]) -> list[list[Stored]]:
+def shard_sets(files: Iterable[str]) -> list[list[str]]:
+    """Numbered shards belong together; any other file stands alone."""
+    sets = defaultdict(list)
+    for file in files:
+        sets[_NUMBERED.sub(r"\1/\3", file)].append(file)
+    return list(sets.values())
+
+
+def read_headers(store: Store, files: Iterable[str]) -> list[list[Stored]]:
     with ThreadPoolExecutor(1 if isinstance(store, Folder) else 8) as pool:
         return list(pool.map(lambda file: read_header(file, partial(store.read, file)), files))
 
 
 def _read_shards(store: Store, files: list[str]) -> dict[str, Stored]:
     stored: dict[str, Stored] = {}
-    for header in _headers(store, files):
+    for header in read_headers(store, files):
         for tensor in header:
             if (first := stored.setdefault(tensor.name, tensor)) is not tensor:
                 raise QuantizeError(f"{tensor.name} is in both {first.file} and {tensor.file}; remove the stale shard")
     return stored
 
 
-def _adopt_omitted(store: Store, files: list[str], stored: dict[str, Stored]) -> list[str]:
-    """A file outside the index is either more of the model, such as an MTP head, or another copy of it."""
-    notes = []
-    for file in files:
-        if file.startswith(("consolidated", "adapter_")):
-            continue
-        header = read_header(file, partial(store.read, file))
-        known = [tensor.name for tensor in header if tensor.name in stored]
-        if 2 * len(known) > len(header) and not any("mtp" in t.name for t in header if t.name not in stored):
-            continue
-        stored |= {tensor.name: tensor for tensor in header if tensor.name not in stored}
-        repeats = f", except the repeated {some(known)}" if known else ""
-        notes.append(f"{file} is not in the source's index; its tensors are included{repeats}")
-    return notes
+def _omitted(store: Store, files: list[str], stored: dict[str, Stored]) -> tuple[dict[str, Stored], list[str]]:
+    """Files outside the index are either more of the model, such as an MTP head, or another version of it."""
+    tensors = _read_shards(store, files)
+    new = {name: tensor for name, tensor in tensors.items() if name not in stored}
+    known = tensors.keys() - new.keys()
+    repeated = _modules(known)
+    # By module, since a quantized version has several tensors for each weight.
+    if not new or (2 * len(repeated) > len(_modules(tensors)) and not any("mtp" in name for name in new)):
+        return {}, [f"{some(files)} mostly repeats the model, so its {some(new)} is left out too"] if new else []
+    repeats = f", except the repeated {some(known)}" if known else ""
+    return new, [f"{some(files)} is not in the source's index; its tensors are included{repeats}"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from quantizer.core import QuantizeError
+from quantizer.formats import MANIFEST
 
 VERSION_CONTROL = (".git", ".hg", ".svn", ".cache", ".huggingface", ".partial")
 
@@ -67,5 +68,6 @@ class Folder:
         return path
 
     def stamp(self) -> str:
-        stats = [(file, self.path(file).stat()) for file in self.files if file.endswith(".safetensors")]
+        paths = {file: self.root / file for file in self.files if file.endswith((".safetensors", MANIFEST))}
+        stats = [(file, path.stat()) for file, path in paths.items() if path.is_file()]
         return repr([(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats])

@@ -7,7 +7,7 @@ from pathlib import Path
 from quantizer.checkpoint import FLOATS, Checkpoint, matrices_of, open_checkpoint, side_files
 from quantizer.core import Options, log, natural_key, parse_size, some
 from quantizer.execution import Launcher, Scheduler, cut_units
-from quantizer.formats import CARD, SOURCE_CARD, Run, digest
+from quantizer.formats import CARD, SOURCE_CARD, Run
 from quantizer.model import plain_tensors, with_quantization
 from quantizer.planning import Convert, Slot, Task, copy_of, decode_tasks, place
 from quantizer.verification import require_intact
@@ -31,10 +31,15 @@ def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, pro
             f"--dtype {dtype} does not round tensors that were not quantized; these keep theirs: {some(others)}"
         )
     shards = place(tasks, parse_size(Options().shard_size))
-    files: dict[str, Path | bytes] = {file: checkpoint.store.path(file) for file in side_files(checkpoint)[0]}
+    copied, skipped, notes = side_files(checkpoint)
+    for note in (*checkpoint.notes, *notes):
+        log.warning(note)
+    for file, reason in skipped.items():
+        log.info("Skipped, as %s: %s", reason, file)
+    files: dict[str, Path | bytes] = {file: checkpoint.store.path(file) for file in copied}
     if SOURCE_CARD in files:
         files[CARD] = files.pop(SOURCE_CARD)
-    identity = {"the source": digest(checkpoint.store.stamp()), "an option": str(dtype)}
+    identity = {"the source": checkpoint.stamp(), "an option": str(dtype)}
     with closing(Launcher(Options(device="cpu"))) as launcher, Staging(output, identity, overwrite).held() as staging:
         if not staging.finished:
             scheduler = Scheduler(checkpoint, shards, cut_units(tasks, shards, {}), staging)

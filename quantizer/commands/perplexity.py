@@ -35,6 +35,8 @@ def measure(
     checkpoints = [open_checkpoint(name) for name in (model, base) if name is not None]
     for checkpoint in checkpoints:
         require_intact(checkpoint)
+        for note in checkpoint.notes:
+            log.warning(note)
     stores = [checkpoint.store for checkpoint in checkpoints]
     chunks = _chunks(next((s for s in stores if "tokenizer.json" in s.files), stores[0]), text, context, count)
     where = one_device(device)

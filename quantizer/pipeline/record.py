@@ -83,7 +83,7 @@ def run_record(job: Job, plan: Plan, report: Report) -> Run:
 
 def accompanying_files(job: Job, plan: Plan, record: Run) -> dict[str, Path | bytes]:
     """The source's other files, the model card and, for the plug-in, the wheel."""
-    copied = {file: job.model.checkpoint.store.path(file) for file in side_files(job.model.checkpoint)[0]}
+    copied = {file: job.model.checkpoint.store.path(file) for file in side_files(job.model.checkpoint).copied}
     if source_card := copied.pop(CARD, None):
         copied.setdefault(SOURCE_CARD, source_card)
     files: dict[str, Path | bytes] = {

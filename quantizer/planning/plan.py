@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from quantizer.checkpoint import side_files
 from quantizer.core import Options, QuantizeError, allocates, parse_size, some
 from quantizer.formats import Measurements
 from quantizer.layouts import Layout, choose_layout, layout_to_fit
@@ -58,7 +59,7 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
     if tp := fitted.tp or options.tp:
         splits.require(tp, expert_parallel)
     conversion = convert(model, assignment, layout)
-    notes += [*fitted.notes, *layout_notes]
+    notes += [*side_files(model.checkpoint).notes, *fitted.notes, *layout_notes]
     notes += [super_expert_note(model, assignment, supers, layout.needs_plugin)] if supers else []
     notes += [*_unmeasured_note(assignment, measured), *conversion_notes(model, conversion, layout)]
     shards = place(conversion.tasks, parse_size(options.shard_size))
