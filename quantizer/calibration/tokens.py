@@ -2,19 +2,23 @@
 
 import hashlib
 import random
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from quantizer.checkpoint import Store
 from quantizer.core import QuantizeError
-from quantizer.layerwise import WIKITEXT_SHA256, Tokenizer, clean_text
+from quantizer.layerwise import WIKITEXT_SHA256, Tokenizer, blocks, read_corpus
 
 CONTEXT = 512
 SEQUENCES, RANDOM_SEQUENCES, MOST_SEQUENCES = 64, 16, 128
 _SAMPLE = ("prose", "code", "chat", "languages")
 _REPLACED = 0.2
+_BLOCK = 16 * CONTEXT  # characters: enough for a sequence
+_MOST_BLOCKS = 8 * MOST_SEQUENCES
+Item = TypeVar("Item")
 
 
 class Sample(NamedTuple):
@@ -44,15 +48,38 @@ def _built_in(tokenizer: Tokenizer, draw: random.Random) -> list[int]:
 
 
 def _own_text(tokenizer: Tokenizer, path: Path) -> list[int]:
-    text = clean_text(path.read_bytes(), str(path))
-    if hashlib.sha256(f"{text}\n".encode()).hexdigest() == WIKITEXT_SHA256:
+    with path.open("rb") as stream:
+        pieces, special = read_corpus(stream, str(path), tokenizer.template)
+        kept, sha256 = _thinned(blocks(pieces, _BLOCK))
+    if sha256 == WIKITEXT_SHA256:
         raise QuantizeError(f"{path} is the text that `quantize perplexity` measures with; calibrate on another one")
-    ids = tokenizer.ids(text)
-    count = len(ids) // CONTEXT
-    if not count:
+    if len(kept) <= MOST_SEQUENCES:
+        ids = tokenizer.ids("".join(kept), special)
+        starts = _evenly_spaced(range(0, len(ids) - CONTEXT + 1, CONTEXT))
+        ids = [token for start in starts for token in ids[start : start + CONTEXT]] or ids
+    else:  # Tokenizing takes over 100 bytes for each character, so the places are picked first.
+        ids = [token for block in _evenly_spaced(kept) for token in tokenizer.ids(block, special)[:CONTEXT]]
+    if len(ids) < CONTEXT:
         raise QuantizeError(
             f"{path} has {len(ids)} tokens, and calibration needs at least {CONTEXT}; pass a longer text"
         )
-    # Evenly spaced, so that a long text counts as a whole.
-    picked = range(count) if count <= MOST_SEQUENCES else [n * count // MOST_SEQUENCES for n in range(MOST_SEQUENCES)]
-    return [token for chunk in picked for token in ids[chunk * CONTEXT : (chunk + 1) * CONTEXT]]
+    return ids
+
+
+def _thinned(text: Iterable[str]) -> tuple[list[str], str]:
+    """Every block, or every second, fourth and so on, as few as need be; and the hash of the whole text."""
+    kept, stride, sha256 = list[str](), 1, hashlib.sha256()
+    for number, block in enumerate(text):
+        sha256.update(block.encode())
+        if number % stride == 0:
+            kept.append(block)
+        if len(kept) > _MOST_BLOCKS:
+            kept, stride = kept[::2], stride * 2
+    sha256.update(b"\n")
+    return kept, sha256.hexdigest()
+
+
+def _evenly_spaced(items: Sequence[Item]) -> list[Item]:
+    """So that a long text counts as a whole."""
+    count = min(len(items), MOST_SEQUENCES)
+    return [items[n * len(items) // count] for n in range(count)]

@@ -5,21 +5,24 @@ import io
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from quantizer.checkpoint import Store, read_json
+from quantizer.checkpoint import Store
 from quantizer.checkpoint.hub_calls import hub_call
 from quantizer.core import QuantizeError
+
+from .chat import ChatTemplate, settings_of, spelling
+from .corpus import Corpus, blocks, read_corpus
 
 # The copy of WikiText-2 raw (Merity et al., 2016; CC BY-SA) that llama.cpp's own script fetches.
 WIKITEXT_REPO, WIKITEXT_ARCHIVE = "ggml-org/ci", "wikitext-2-raw-v1.zip"
 WIKITEXT_MEMBER = "wikitext-2-raw/wiki.test.raw"
 WIKITEXT_SHA256 = "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08"
 _PASS_A_TEXT = "pass --text FILE, such as wiki.test.raw from WikiText-2 raw"
+_BLOCK, _SPARE_TOKENS = 1 << 16, 1024
 
 
 def fetch_wikitext() -> bytes:
@@ -35,15 +38,6 @@ def fetch_wikitext() -> bytes:
     if hashlib.sha256(data).hexdigest() != WIKITEXT_SHA256:
         raise QuantizeError(f"the WikiText-2 from {WIKITEXT_REPO} has the wrong SHA-256 hash; {_PASS_A_TEXT}")
     return data
-
-
-def clean_text(data: bytes, name: str) -> str:
-    """Without a byte-order mark, Windows line ends or the final newline."""
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise QuantizeError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
 
 
 class Tokenizer:
@@ -62,8 +56,8 @@ class Tokenizer:
             raise QuantizeError(f"the tokenizer.json of {store.name} cannot be read ({error})") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = True
-        self.settings = read_json(store, "tokenizer_config.json") if "tokenizer_config.json" in store.files else {}
+        self.settings = settings_of(store, "tokenizer_config.json")
+        self.template = ChatTemplate(store, self.settings)
         self.bos = self._added_bos()
 
     def _added_bos(self) -> int | None:
@@ -72,16 +66,17 @@ class Tokenizer:
             raise QuantizeError("this tokenizer appends an end token, which llama.cpp's protocol rejects")
         if marked.special_tokens_mask[:1] == [1]:
             return int(marked.ids[0])
-        token: Any = self.settings.get("bos_token")
-        token = token.get("content") if isinstance(token, dict) else token
+        token = spelling(self.settings.get("bos_token"))
         return self._tokenizer.token_to_id(token) if self.settings.get("add_bos_token") and token else None
 
     @property
     def size(self) -> int:
         return int(self._tokenizer.get_vocab_size(with_added_tokens=False))
 
-    def ids(self, text: str) -> list[int]:
-        return [*([] if self.bos is None else [self.bos]), *self._tokenizer.encode(text, add_special_tokens=False).ids]
+    def ids(self, text: str, has_special_tokens: bool = False) -> list[int]:
+        self._tokenizer.encode_special_tokens = not has_special_tokens  # that is, as ordinary text
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids if self.bos is None or (has_special_tokens and ids[:1] == [self.bos]) else [self.bos, *ids]
 
     def chunks(self, ids: list[int], context: int) -> Tensor:
         """The remainder is dropped, and BOS replaces each chunk's first token."""
@@ -91,12 +86,27 @@ class Tokenizer:
         return chunks
 
 
+def _leading_ids(tokenizer: Tokenizer, corpus: Corpus, wanted: int | None) -> list[int]:
+    """At least so many, or all. Tokenizing takes over 100 bytes for each character, so it stops early if it can."""
+    read = []
+    for block in blocks(corpus.pieces, _BLOCK):
+        read.append(block)
+        if wanted and len(read).bit_count() == 1:  # Each try is twice as long as the last.
+            ids = tokenizer.ids("".join(read), corpus.has_special_tokens)
+            if len(ids) > wanted + _SPARE_TOKENS:  # The cut changes the last few.
+                return ids
+    return tokenizer.ids("".join(read), corpus.has_special_tokens)
+
+
 def text_chunks(store: Store, text: str | Path | None, context: int, count: int | None) -> Tensor:
     if context < 4 or (count is not None and count < 1):
         raise QuantizeError("--context must be at least 4, and --chunks at least 1")
     tokenizer = Tokenizer(store)
-    data = fetch_wikitext() if text is None else Path(text).read_bytes()
-    ids = tokenizer.ids(clean_text(data, str(text)))
+    with (
+        io.BufferedReader(io.BytesIO(fetch_wikitext())) if text is None else Path(text).open("rb") as file
+    ):
+        corpus = read_corpus(file, str(text), tokenizer.template)
+        ids = _leading_ids(tokenizer, corpus, count and max(count, 2) * context)
     if len(ids) < 2 * context:
         raise QuantizeError(
             f"{text} has {len(ids)} tokens, and a context of {context} needs at least {2 * context}; "
