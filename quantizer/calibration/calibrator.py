@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
 from quantizer.core import Options, QuantizeError, allocates, calibrates, write_durably
-from quantizer.core.devices import parse_devices
+from quantizer.core.devices import device_kind, parse_devices
 from quantizer.execution import Unit
-from quantizer.formats import Measurements, read_measurements
+from quantizer.formats import Measurements, digest, read_measurements
 from quantizer.layerwise import Runner, choose_dtype
 from quantizer.model import Model
 from quantizer.planning import Plan
@@ -54,11 +57,18 @@ class Calibrator:
         sample = calibration_sample(checkpoint.store, options.calibrate_text)
         self._sequences, self._text = sample.sequences, sample.sequences[: sample.natural]
         self._runner = Runner(checkpoint, device, choose_dtype(checkpoint, device, None), options.progress)
+        # What the output's bytes depend on, beyond those of an uncalibrated run.
+        threads = torch.get_num_threads() if device.type == "cpu" else None
+        self.identity = {
+            "the calibration text or the tokenizer of the source": digest(sample.sequences.tolist()),
+            "the calibration's device or OMP_NUM_THREADS": digest([device_kind(str(device)), threads]),
+            "the version of torch or transformers": digest([version("torch"), version("transformers")]),
+        }
 
     def measure(self, staging: Staging) -> Measurements:
         """The first pass, unless an interrupted run has left its result."""
         kept = staging.work / "statistics.safetensors"
-        if not kept.exists():
+        if not kept.exists() or (self._saved and not _load(kept, self._model).sensitivity):
             measured = measure_importance(self._runner, self._model, self._sequences)
             if self._saved or self._allocates:
                 sensitivity = measure_sensitivity(self._runner, self._model, self._text, measured.importance)

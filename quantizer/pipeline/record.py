@@ -52,11 +52,15 @@ def command_line(job: Job) -> str:
 
 def identity(job: Job, plan: Plan, device_kind: str) -> dict[str, str]:
     """What the output's bytes depend on, each under the words that name it to the user."""
-    checkpoint, files = job.model.checkpoint, filter(None, (getattr(job.options, name) for name in _MEASURED_FILES))
+    # The calibrator vouches for its text, which may be a pipe.
+    files = filter(None, (job.options.statistics, job.options.imatrix))
     contents = [b"".join(shard.header for shard in plan.shards), *(Path(f).read_bytes() for f in files)]
     hashes = [hashlib.sha256(content).hexdigest() for content in contents]
+    # The repr of a long pattern is cut short.
+    family = json.dumps(vars(job.model.family), default=lambda value: getattr(value, "pattern", repr(value)))
     return {
-        "the source": digest([checkpoint.store.stamp(), checkpoint.config]),
+        "the source": job.model.checkpoint.stamp(),
+        "the family's description": digest(family),
         "an option": digest([job.recipe.name, shaping_options(job.options), plan.config, hashes]),
         "the kind of device": device_kind,
     }

@@ -32,7 +32,8 @@ def run(model: str | Path, scheme: str | None, output: str | Path | None, option
         if options.push:
             source, sizes = job.model.checkpoint.store, {shard.file: shard.size for shard in plan.shards}
             check_destination(options.push, options.private, options.overwrite, command_line(job), source, sizes)
-        with Staging(job.output, identity(job, plan, launcher.device_kind), options.overwrite).held() as staging:
+        inputs = identity(job, plan, launcher.device_kind) | (calibrator.identity if calibrator else {})
+        with Staging(job.output, inputs, options.overwrite).held() as staging:
             report = report_of(job, plan) if staging.finished else _write(job, plan, calibrator, launcher, staging)
             if options.push:
                 push_folder(job.output, options.push, options.private, options.overwrite)
