@@ -20,7 +20,7 @@ from .tensors import Logical
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # These work with files of their own, and are part of the model only if nothing else is there.
-_SEPARATE = ("consolidated", "adapter_", "optimizer")
+_SEPARATE = ("consolidated", "adapter_", "optimizer.safetensors")
 _SINGLE = "model.safetensors"
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)\.safetensors")
 

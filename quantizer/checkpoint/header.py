@@ -82,9 +82,7 @@ def read_header(file: str, read: Callable[[int, int], tuple[bytes, int]]) -> lis
     refuse_lfs_pointer(start, file)
     length = int.from_bytes(start[:8], "little")
     if length > MAX_HEADER_BYTES:
-        raise damaged(
-            f"is not a safetensors file that can be read: it announces a header above the limit of {MAX_HEADER_BYTES:,} bytes"
-        )
+        raise damaged(f"is not a safetensors file, or its header is above the limit of {MAX_HEADER_BYTES:,} bytes")
     if size < 8 + length:
         raise damaged("is truncated inside its header")
     text = start[8 : 8 + length] if 8 + length <= len(start) else read(8, length)[0]

@@ -78,7 +78,7 @@ def _by_name(file: str, folders_with_weights: set[str]) -> str | None:
 
 
 def _by_content(checkpoint: Checkpoint, files: list[str]) -> dict[str, str]:
-    folders, skipped = defaultdict[str, list[str]](list), {}
+    folders, skipped = defaultdict[str, list[str]](list), dict[str, str]()
     for file in files:
         folders[file.rpartition("/")[0]].append(file)
     # What `open_checkpoint` has passed over repeats the model's names, and a loader might take it for the model.

@@ -24,7 +24,7 @@ class Corpus(NamedTuple):
     has_special_tokens: bool
 
 
-def read_corpus(stream: io.BufferedReader, name: str, template: ChatTemplate) -> Corpus:
+def read_corpus(stream: "io.BufferedReader[Any]", name: str, template: ChatTemplate) -> Corpus:
     lines, head = _lines(stream, name), []
     for line in lines:
         head.append(line)
@@ -42,7 +42,7 @@ def read_corpus(stream: io.BufferedReader, name: str, template: ChatTemplate) ->
     return Corpus(itertools.chain(head, lines), False)
 
 
-def _lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
+def _lines(stream: "io.BufferedReader[Any]", name: str) -> Iterator[str]:
     """Without a byte-order mark or Windows line ends."""
     encoding = "utf-16" if stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     with io.TextIOWrapper(stream, encoding, "surrogateescape", newline="\n") as text:
@@ -66,7 +66,7 @@ def _records(lines: Iterable[str], name: str, template: ChatTemplate) -> Iterato
         if not line.strip():
             continue
         try:
-            text, is_chat = _text_of(json.loads(line), template)
+            text, is_chat = _text_of([] if line.lstrip()[0] == "[" else json.loads(line), template)
             text.encode()  # An escape can spell half a character, which no tokenizer takes.
         except (ValueError, RecursionError) as error:
             cause = f"no JSON record ({error.msg})" if isinstance(error, json.JSONDecodeError) else str(error)
