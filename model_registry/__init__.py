@@ -20,5 +20,7 @@ from .quirks import (
 )
 from .rules import ATTENTION, FEED_FORWARD, ROLES, RegistryError
 from .schema import MAX_DEPTH, check_depth, validate
+from .settings import defining_settings
+from .shapes import Shapes, Size, is_mtp_module, is_tied, needs_a_head
 
 __all__: list[str] = []

@@ -3,6 +3,7 @@
 from .checkpoint import Checkpoint, open_checkpoint, open_store, read_json, read_manifest
 from .detection import quantization_config
 from .header import BITS, DTYPE_NAMES, DTYPES, FLOATS, Stored
+from .integrity import IF_ON_PURPOSE
 from .mlx import is_mlx
 from .reader import CPU, Arena, Reader, aligned, matrices_of, row_runs
 from .side_files import side_files

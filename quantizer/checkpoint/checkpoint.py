@@ -15,6 +15,7 @@ from quantizer.formats import CONFIG, INDEX, MANIFEST, Manifest, digest, parse_j
 
 from .detection import resolve
 from .header import MAX_JSON_BYTES, Stored, read_header
+from .integrity import Integrity
 from .store import Folder, Store
 from .tensors import Logical
 
@@ -45,8 +46,14 @@ class Checkpoint:
     def sizes(self) -> ModelConfig:
         return ModelConfig(self.config)
 
+    @cached_property
+    def integrity(self) -> Integrity:
+        return Integrity(self.store.name, read_manifest(self.store), self.stored.values())
+
     def paths(self) -> dict[str, Path]:
-        return {file: self.store.path(file) for file in self.shards}
+        """Of every shard, once its checksums have passed."""
+        self.integrity.require(paths := {file: self.store.path(file) for file in self.shards})
+        return paths
 
     def stamp(self) -> str:
         """Changes when the tensors may have."""

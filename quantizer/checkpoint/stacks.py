@@ -13,7 +13,7 @@ from .tensors import Logical, Matrix
 def split(tensor: Logical, parts: Sequence[str], transposed: bool) -> list[Matrix]:
     """`parts` are the names, with {E}, of the matrices that share each expert's rows."""
     experts, rows, columns = tensor.shape
-    if transposed := transposed and tensor.is_plain:
+    if transposed:
         rows, columns = columns, rows
     if rows % len(parts):
         raise QuantizeError(f"{tensor.name} has {rows} rows an expert, which is not {len(parts)} equal matrices")
@@ -30,16 +30,15 @@ class Restored(NamedTuple):
 
     shape: tuple[int, ...]
     tensors: list[Logical]
-    transposed: bool = False
+    transposed: bool = False  # whether their matrices must be turned to make it
+    inputs_first: bool = False  # whether it is a stack of [in_features, out_features]
 
     @classmethod
-    def of(cls, tensor: Logical, transposed: bool = False) -> "Restored":
-        if transposed and len(tensor.shape) == 3 and not tensor.is_plain:
-            return cls((tensor.shape[0], tensor.shape[2], tensor.shape[1]), [tensor], True)
+    def of(cls, tensor: Logical) -> "Restored":
         return cls(tensor.shape, [tensor])
 
     def matrices(self) -> list[Matrix]:
-        """In the order of the tensor's elements."""
+        """Expert by expert."""
         return [matrix for tensor in self.tensors for matrix in matrices_of(tensor)]
 
 
@@ -56,5 +55,5 @@ def restore(tensors: Mapping[str, Logical], stacks: Mapping[str, Stack]) -> dict
             raise QuantizeError(f"{error.args[0]} is missing; `quantize verify` lists all the damage") from None
         rows, columns = cut[0].shape[0] * len(stack.parts), cut[0].shape[1]
         shape = (stack.experts, *((columns, rows) if stack.transposed else (rows, columns)))
-        restored[name] = Restored(shape, cut, stack.transposed)
+        restored[name] = Restored(shape, cut, stack.transposed, stack.transposed)
     return restored | {name: Restored.of(tensor) for name, tensor in left.items()}

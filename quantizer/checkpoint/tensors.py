@@ -62,8 +62,9 @@ class Matrix(NamedTuple):
         return {part.file for part in self.tensor.parts.values()}
 
     @property
-    def starts_on_a_block(self) -> bool:
-        return self.first_row % self.encoding.row_alignment == 0
+    def moves_as_it_is(self) -> bool:
+        """Whether its stored codes are whole blocks of [out_features, in_features]."""
+        return not self.transposed and self.first_row % self.encoding.row_alignment == 0
 
     def stored_rows(self, start: int, stop: int) -> tuple[dict[str, Stored], int]:
         """What holds these rows, widened to whole tiles, and how many rows too early it starts."""

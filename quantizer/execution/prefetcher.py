@@ -16,7 +16,7 @@ AHEAD = 2
 
 class Prefetcher:
     def __init__(self, checkpoint: Checkpoint, folder: Path) -> None:
-        self._store, self._folder = checkpoint.store, folder
+        self._store, self._folder, self._integrity = checkpoint.store, folder, checkpoint.integrity
         store, shards = checkpoint.store, checkpoint.shards
         self.remote = {file for file in shards if isinstance(store, HubStore) and not store.cached(file)}
         self.paths = {file: folder / file if file in self.remote else store.path(file) for file in shards}
@@ -69,6 +69,11 @@ class Prefetcher:
 
         # A daemon, so that Ctrl-C need not wait for a shard.
         Thread(target=download, daemon=True).start()
+
+    def check(self, batch: list[Unit]) -> None:
+        """If the source is an output of ours, checks each shard just before its first use, which finds it cached."""
+        if self._integrity.pending:
+            self._integrity.require({file: self.paths[file] for unit in batch for file in unit.files})
 
     def finish(self, batch: list[Unit]) -> None:
         for file in self._files(batch):

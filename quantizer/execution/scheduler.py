@@ -69,6 +69,7 @@ class Scheduler:
             while not download.done():
                 self._collect()
             download.result()
+        self._prefetcher.check(batch)
         while (
             not self._finished.empty()
             or len(self._running) >= executor.capacity

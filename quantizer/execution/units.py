@@ -52,6 +52,7 @@ class Unit(NamedTuple):
         if isinstance(self.task, Copy):
             return {self.task.stored.file}
         own = self.task.matrix.files | {stored.file for stored in self.task.must_agree}
+        own = own.union(*(matrix.files for matrix in self.task.beside))
         return own | self.statistics.files if self.statistics else own
 
     def sliced(self, weights: int) -> list["Unit"]:

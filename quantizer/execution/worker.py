@@ -142,6 +142,8 @@ class Worker:
     def _decode(self, task: Convert, unit: Unit, writer: ShardWriter) -> bool:
         slot = task.slots["weight"]
         rows = self._reader.rows(task.matrix, unit.start, unit.stop)
+        if task.beside:
+            rows = torch.cat([rows, *(self._reader.rows(matrix, 0, matrix.rows) for matrix in task.beside)])
         cast = (rows.T if task.transpose else rows).to(DTYPES[slot.dtype]).cpu()
         if (non_finite := has_non_finite(cast)) and not has_non_finite(rows):
             raise BadWeights(f"{task.matrix.name} overflows {slot.dtype}; pass --dtype float32")

@@ -14,6 +14,7 @@ from .names import MANIFEST
 
 FORMAT_VERSION = 2
 UNQUANTIZED = "unquantized"  # The scheme of a run whose model fitted as it was.
+_FLAGS_OF_VERSION_1 = {"--calibrate": "calibrate", "--calibrate-text": "calibrate", "--family": "family"}
 
 
 class Stack(BaseModel, frozen=True):
@@ -57,6 +58,7 @@ class Manifest(BaseModel, frozen=True):
     format_version: int
     version: str
     config_digest: str | None  # of the quantization_config that was written
+    settings: dict[str, Any] | None = None  # those of config.json that say what the weights are
     names: list[str]  # every tensor, as brace patterns
     stacks: dict[str, Stack]
     shards: dict[str, ShardChecksums]
@@ -69,9 +71,11 @@ class Manifest(BaseModel, frozen=True):
 
 def parse_manifest(raw: Mapping[str, Any]) -> Manifest:
     manifest = checked(Manifest, raw, MANIFEST, FORMAT_VERSION, "restore it or quantize again")
-    if manifest.format_version == 1 and {"--calibrate", "--calibrate-text"} & set(manifest.run.command.split()):
-        # Version 1 has the options only inside the command, and this is the one that readers ask for.
-        return manifest.model_copy(update={"run": manifest.run.model_copy(update={"options": {"calibrate": True}})})
+    if manifest.format_version == 1:
+        # Version 1 has the options only inside the command, and these are the ones that readers ask for.
+        words = manifest.run.command.split()
+        options = {name: True for flag, name in _FLAGS_OF_VERSION_1.items() if flag in words}
+        return manifest.model_copy(update={"run": manifest.run.model_copy(update={"options": options})})
     return manifest
 
 

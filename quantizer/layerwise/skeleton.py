@@ -106,7 +106,11 @@ class Skeleton:
     def _fill(self, key: str) -> list[str]:
         first, converter, _ = self._sources[key][0]
         dtype = self._empty[key].dtype if self._empty[key].is_floating_point() else self.dtype
-        if converter is None:
+        owner = self.model.get_submodule(key.rpartition(".")[0])
+        if self._tensors[first].inputs_first and getattr(owner, "is_transposed", None) is False:
+            # transformers would tell by the shape, and so leave a square stack as it is.
+            values = {key: self._read(self._tensors[first], dtype).mT.contiguous()}
+        elif converter is None:
             values = {key: self._read(self._tensors[first], dtype)}
         else:
             converter = copy.deepcopy(converter)

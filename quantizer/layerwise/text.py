@@ -102,9 +102,7 @@ def text_chunks(store: Store, text: str | Path | None, context: int, count: int 
     if context < 4 or (count is not None and count < 1):
         raise QuantizeError("--context must be at least 4, and --chunks at least 1")
     tokenizer = Tokenizer(store)
-    with (
-        io.BufferedReader(io.BytesIO(fetch_wikitext())) if text is None else Path(text).open("rb") as file
-    ):
+    with io.BufferedReader(io.BytesIO(fetch_wikitext())) if text is None else Path(text).open("rb") as file:
         corpus = read_corpus(file, str(text), tokenizer.template)
         ids = _leading_ids(tokenizer, corpus, count and max(count, 2) * context)
     if len(ids) < 2 * context:

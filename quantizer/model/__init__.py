@@ -2,6 +2,8 @@
 
 from .assignment import Assignment, Schemes
 from .gaps import find_gaps
+from .misfits import check_sizes, find_misfits
 from .model import Group, Member, Model, read_model
 from .parallel import Splits, expert_count, parallel_flags, rank_shape, split_fault
 from .plain import plain_tensors, with_quantization
+from .reading import Reading, read_tensors

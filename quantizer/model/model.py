@@ -1,15 +1,16 @@
 """What a checkpoint holds: fused groups of matrices that could be quantized, and everything else."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from model_registry import MLX_TURNED, Classifier, Family, Target, built_in, find_family, load_family, module_name
+from model_registry import MLX_TURNED, Target, find_family, load_family, module_name
 from quantizer.checkpoint import FLOATS, Checkpoint, Logical, Matrix, is_mlx, split
-from quantizer.core import QuantizeError, natural_key, some
+from quantizer.core import QuantizeError, some
 from schemes import Scheme
+
+from .reading import Reading, read_tensors
 
 
 class Member(NamedTuple):
@@ -47,7 +48,7 @@ class Group:
     def source_scheme(self) -> Scheme | None:
         """The scheme that the source already holds all of it in."""
         first = self.members[0].matrix.encoding.scheme
-        same = first and all(m.encoding.scheme == first and m.starts_on_a_block for m, _ in self.members)
+        same = first and all(m.encoding.scheme == first and m.moves_as_it_is for m, _ in self.members)
         return first if same else None
 
     @property
@@ -67,10 +68,7 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
-    checkpoint: Checkpoint
-    family: Family
-    targets: Mapping[str, Target]  # by logical tensor, in natural order
+class Model(Reading):
     groups: tuple[Group, ...]
     notes: tuple[str, ...]
 
@@ -92,12 +90,11 @@ class Model:
 
 def read_model(checkpoint: Checkpoint, family_file: str | Path | None = None) -> Model:
     known = load_family(Path(family_file)) if family_file else find_family(checkpoint.config)
-    family = known or built_in("decoder")
-    classify = Classifier(family, checkpoint.tensors, checkpoint.sizes.layers)
-    targets = {name: classify(module_name(name)) for name in sorted(checkpoint.tensors, key=natural_key)}
+    reading = read_tensors(checkpoint, known)
+    family, targets = reading.family, reading.targets
     fused: dict[object, list[Member]] = defaultdict(list)
     for name, target in targets.items():
-        for member in _members(checkpoint.tensors[name], target, classify):
+        for member in _members(checkpoint.tensors[name], target, reading):
             fused[member.target.fused_key].append(member)
     for members in fused.values():
         members.sort(key=lambda member: member.target.rule.position)
@@ -116,17 +113,18 @@ def read_model(checkpoint: Checkpoint, family_file: str | Path | None = None) ->
         notes.append(f"the architecture {model_type!r} is unknown, so generic rules apply")
     if unknown := [name for name in unknown if targets[name].role == "unknown"]:
         notes.append(f"not recognised and left alone: {some(unknown, 24)}; `quantize inspect` drafts a --family file")
-    return Model(checkpoint, family, targets, tuple(Group(tuple(own)) for own in fused.values()), tuple(notes))
+    groups = tuple(Group(tuple(own)) for own in fused.values())
+    return Model(checkpoint, reading.classify, targets, reading.stacks, groups, tuple(notes))
 
 
-def _members(tensor: Logical, target: Target, classify: Classifier) -> list[Member]:
+def _members(tensor: Logical, target: Target, reading: Reading) -> list[Member]:
     rule = target.rule
     numeric = not tensor.is_plain or tensor.encoding.label in FLOATS
     if rule.quantize == "never" or target.place.stack is None or not numeric or not tensor.weights:
         return []
     if rule.split and len(tensor.shape) == 3:
-        matrices = split(tensor, [target.place.prefix + part for part in rule.split], rule.transposed)
-        return [Member(matrix, classify(matrix.name)) for matrix in matrices]
+        parts = [target.place.prefix + part for part in rule.split]
+        return [Member(m, reading.classify(m.name)) for m in split(tensor, parts, reading.stacks[tensor.name].stored)]
     if not tensor.name.endswith(".weight") and not rule.split:
         return []
     if len(tensor.shape) != 2 or rule.split:

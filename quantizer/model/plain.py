@@ -3,19 +3,18 @@
 import copy
 from typing import Any
 
-from model_registry import Classifier, built_in, find_family, module_name
 from quantizer.checkpoint import Checkpoint, Restored, read_manifest, restore
+
+from .reading import read_tensors
 
 
 def plain_tensors(checkpoint: Checkpoint) -> dict[str, Restored]:
     manifest = read_manifest(checkpoint.store)
     tensors = restore(checkpoint.tensors, manifest.stacks if manifest else {})
-    classify = Classifier(find_family(checkpoint.config) or built_in("decoder"), checkpoint.tensors, None)
-    for name, tensor in checkpoint.tensors.items():
-        if len(tensor.shape) != 3:
-            continue
-        target = classify(module_name(name))
-        tensors[name] = Restored.of(tensor, target.rule.transposed)
+    reading = read_tensors(checkpoint)
+    for name in reading.stacks:
+        tensor, target = checkpoint.tensors[name], reading.targets[name]
+        tensors[name] = reading.restored(name)
         if target.rule.foreign:
             del tensors[name]
             for expert in range(tensor.shape[0]):

@@ -12,6 +12,7 @@ from quantizer.core import Options, QuantizeError, allocates, flag, log, readabl
 from quantizer.formats import Measurements
 from quantizer.model import Model, read_model
 from quantizer.planning import FITTED, Plan, Recipe, get_recipe, make_plan
+from quantizer.verification import require_intact
 
 from .naming import default_output
 from .unused import unused_options
@@ -53,7 +54,8 @@ def open_job(source: str | Path, scheme: str | None, options: Options) -> Job:
         raise QuantizeError("choose a scheme with --scheme (`quantize list` shows them), or a size with --fit")
     recipe = FITTED if scheme is None else get_recipe(scheme)
     _check_flags(options)
-    model = read_model(open_checkpoint(source, options.revision), options.family)
+    require_intact(checkpoint := open_checkpoint(source, options.revision))
+    model = read_model(checkpoint, options.family)
     notes = []
     if options.expert_parallel and not model.expert_layers() and not model.checkpoint.sizes.top_k:
         notes.append("--expert-parallel has no effect: the model has no experts")

@@ -47,9 +47,9 @@ def convert(model: Model, assignment: Assignment, layout: Layout) -> Conversion:
             ]
             if rule.split and not rule.foreign:
                 parts = tuple(target.place.prefix + part for part in rule.split)
-                stacks[name] = Stack(experts=tensor.shape[0], parts=parts, transposed=rule.transposed)
+                stacks[name] = Stack(experts=tensor.shape[0], parts=parts, transposed=model.stacks[name].plain)
         else:
-            made = list(_whole_tensor(tensor, rule.transposed))
+            made = list(_whole_tensor(tensor, model.restored(name)))
         for task, label, count in made:
             choice = _choice(target.role, label)
             tasks.append(task)
@@ -111,19 +111,21 @@ def _matrix_task(matrix: Matrix, group: Group, scheme: Scheme | None, layout: La
     return Convert("move", matrix, scheme, slots, must_agree=global_scales)
 
 
-def _whole_tensor(tensor: Logical, transposed: bool) -> Iterator[tuple[Task, str, int]]:
+def _whole_tensor(tensor: Logical, restored: Restored) -> Iterator[tuple[Task, str, int]]:
     if tensor.is_plain:
         yield copy_of(tensor.parts["weight"]), KEEP, tensor.weights
     else:
-        for task in decode_tasks(tensor.name, Restored.of(tensor, transposed), "BF16"):
+        for task in decode_tasks(tensor.name, restored, "BF16"):
             yield task, DECODED, task.matrix.weights
 
 
 def decode_tasks(name: str, restored: Restored, dtype: str) -> Iterator[Convert]:
-    slots, first = {"weight": Slot(name, dtype, restored.shape)}, 0
-    for matrix in restored.matrices():
-        yield Convert("decode", matrix, None, slots, first, restored.transposed)
-        first += matrix.weights
+    slots, first, matrices = {"weight": Slot(name, dtype, restored.shape)}, 0, restored.matrices()
+    step = len(matrices) // restored.shape[0] if restored.transposed else 1
+    for start in range(0, len(matrices), step):
+        matrix, *beside = matrices[start : start + step]
+        yield Convert("decode", matrix, None, slots, first, restored.transposed, beside=tuple(beside))
+        first += step * matrix.weights
 
 
 def conversion_notes(model: Model, result: Conversion, layout: Layout) -> list[str]:

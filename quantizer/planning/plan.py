@@ -7,7 +7,7 @@ from quantizer.checkpoint import side_files
 from quantizer.core import Options, QuantizeError, allocates, parse_size, some
 from quantizer.formats import Measurements
 from quantizer.layouts import Layout, choose_layout, layout_to_fit
-from quantizer.model import Assignment, Model, Splits, expert_count, find_gaps, with_quantization
+from quantizer.model import Assignment, Model, Splits, check_sizes, expert_count, find_gaps, with_quantization
 
 from .choices import check_shapes, choose_schemes
 from .conversion import Conversion, conversion_notes, convert
@@ -35,7 +35,9 @@ class Plan:
 
 def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurements | None) -> Plan:
     selection, by_hand = choose_schemes(model, recipe, options), groups_of(model, options.keep_experts)
-    notes = [*model.notes, *find_gaps(model), *selection.notes]
+    free = {g for g in model.groups if g not in selection.pinned} if allocates(options) else set()
+    chosen = {m.tensor.name for g in model.groups if selection.schemes.get(g) or g in free for m in g.matrices}
+    notes = [*check_sizes(model, chosen, bool(options.family)), *model.notes, *find_gaps(model), *selection.notes]
     assignment = Assignment.keeping(model).requesting({**selection.schemes, **dict.fromkeys(by_hand)})
     supers = super_experts(measured.expert_peaks) if measured else []
     fitted, name = Fit(), options.layout

@@ -45,6 +45,8 @@ class Convert(NamedTuple):
     transpose: bool = False
     # Source tensors that the server needs to be equal.
     must_agree: tuple[Stored, ...] = ()
+    # The rest of a transposed expert: its rows are interleaved with these matrices', so they are written together.
+    beside: tuple[Matrix, ...] = ()
 
 
 Task = Copy | Convert

@@ -111,7 +111,7 @@ def check_destination(
 
 def push_folder(folder: Path, name: str, private: bool, overwrite: bool) -> str:
     """Returns the repository's address. The Hub skips the files that an earlier attempt uploaded."""
-    verification = verify_folder(folder, None, None)
+    verification = verify_folder(folder, None, None, with_strays=False)  # Those are not pushed.
     if not verification.ok:
         raise QuantizeError(f"{folder} does not verify, so nothing was pushed: {verification.problems[0]}")
     store = Folder(folder)

@@ -7,16 +7,16 @@ from functools import partial
 import torch
 
 from quantizer.checkpoint import Checkpoint, Logical, Matrix, Reader, Restored, row_runs, split
-from quantizer.core import some
+from quantizer.core import file_checksum, some
 from quantizer.formats import Manifest, Run
 from quantizer.model import plain_tensors
-from quantizer.writer import file_checksum
 
 from .errors import Errors, error_limit
 
 _RUN_WEIGHTS = 2 << 20
 _BF16_ROUNDING = 2.0**-16
 _SLACK = 1.05  # on an error that was recorded
+_FLOAT32_ROUNDING = 1e-10
 
 
 def compare(
@@ -48,7 +48,9 @@ def compare(
             limit = _BF16_ROUNDING if after.tensor.is_plain else lossy
             if not error <= limit * weights:
                 (changed if after.tensor.is_plain else far).append(after.name)
-            if error and math.isfinite(error) and not after.tensor.is_plain:
+            # As in the run, a matrix that was encoded counts even if that was exact, and one that was moved does not.
+            moved = not error and before.moves_as_it_is and before.encoding.scheme == after.encoding.scheme
+            if math.isfinite(error) and not moved and not after.tensor.is_plain:
                 earlier = sums.get(own, (0.0, 0.0))  # A stack's experts may share a name.
                 sums[own] = earlier[0] + error, earlier[1] + weights
     if changed:
@@ -57,7 +59,7 @@ def compare(
         problems.append(f"{some(far)} is further from the source than its scheme explains")
     errors = Errors(sums)
     measured, recorded = errors.relative(), manifest.run.relative_mse if manifest else None
-    if measured and recorded and measured > _SLACK * recorded and not problems:
+    if measured and recorded is not None and measured > _SLACK * recorded + _FLOAT32_ROUNDING and not problems:
         problems.append(f"the relative MSE is {measured}, but was {recorded} when written; is this the right source?")
     return problems, errors
 
@@ -85,16 +87,16 @@ def _pairs(after: Restored, before: Restored) -> Iterator[tuple[Matrix, Matrix]]
         if len(side.tensors) > 1 or len(side.tensors[0].shape) != 3:
             return side.matrices()
         stack = side.tensors[0]
-        return split(stack, [f"{stack.name}[{{E}}]"] * (count // stack.shape[0]), turned)
+        return split(stack, [f"{stack.name}[{{E}}]"] * (count // stack.shape[0]), turned and not side.transposed)
 
     return zip(matrices(after), matrices(before), strict=True)
 
 
 def _sums(after: Matrix, before: Matrix, readers: tuple[Reader, Reader]) -> tuple[float, float]:
     error = weights = 0.0
-    norms = partial(torch.linalg.vector_norm, dim=1)
+    norms = partial(torch.linalg.vector_norm, dim=1, dtype=torch.float64)  # Squares leave float32's range.
     for start, stop in row_runs(after, after.weights if before.transposed else _RUN_WEIGHTS):
         original = readers[1].rows(before, start, stop)
-        error += float(norms(readers[0].rows(after, start, stop).sub_(original)).double().square().sum())
-        weights += float(norms(original).double().square().sum())
+        error += float(norms(readers[0].rows(after, start, stop).sub_(original)).square().sum())
+        weights += float(norms(original).square().sum())
     return error, weights

@@ -10,6 +10,8 @@ from quantizer.core import some
 from quantizer.formats import INDEX, PLUGIN_METHOD, Manifest, digest, read_plugin_config
 from quantizer.model import find_gaps, read_model
 
+from .settings import edited_settings
+
 
 def check_structure(checkpoint: Checkpoint, manifest: Manifest | None) -> list[str]:
     problems = list(_index(checkpoint))
@@ -22,9 +24,7 @@ def check_structure(checkpoint: Checkpoint, manifest: Manifest | None) -> list[s
             return [*problems, f"missing tensors: {some(missing)}"]
         if extra := checkpoint.stored.keys() - written:
             problems.append(f"tensors that were not written with this model: {some(extra)}")
-        layers = checkpoint.sizes.layers
-        if "layers" in manifest.run.model_fields_set and layers != manifest.run.layers:
-            problems.append(f"config.json announces {layers} layers, and was written with {manifest.run.layers}")
+        problems += edited_settings(checkpoint, manifest)
         if (digest(entry) if entry else None) != manifest.config_digest:
             problems.append("the quantization_config in config.json is not the one that was written with these tensors")
     return [*problems, *_config(checkpoint, entry)]

@@ -1,6 +1,5 @@
 """Builds an output folder so that it is either visibly unfinished or whole."""
 
-from .checksums import file_checksum
 from .journal import UnitResult
 from .output import check_disk, open_shards, write_side_files
 from .shard_writer import ShardWriter, Write, as_bytes

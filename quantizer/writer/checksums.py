@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from quantizer.core import crc32, join
 from quantizer.formats import ShardChecksums, pack_checksums
@@ -35,12 +34,3 @@ def _joined(shard: Shard, spans: Iterable[Span]) -> Iterator[int]:
         if position != end:
             raise RuntimeError(f"the writes to {slot.name} do not cover it exactly")
         yield checksum
-
-
-def file_checksum(path: Path, offset: int = 0, length: int | None = None) -> int:
-    checksum, left = 0, path.stat().st_size - offset if length is None else length
-    with path.open("rb", buffering=0) as stream:
-        stream.seek(offset)
-        while left and (chunk := stream.read(min(left, 4 << 20))):
-            checksum, left = crc32(chunk, checksum), left - len(chunk)
-    return checksum

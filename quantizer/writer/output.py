@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from model_registry import compress
-from quantizer.core import VERSION, QuantizeError, size, sync_file
+from model_registry import compress, defining_settings
+from quantizer.core import VERSION, QuantizeError, file_checksum, size, sync_file
 from quantizer.formats import CONFIG, INDEX, MANIFEST, digest, json_bytes
 from quantizer.formats.manifest import FORMAT_VERSION, Manifest, Run, Stack
 from quantizer.planning import Shard
 
-from .checksums import file_checksum, shard_checksums
+from .checksums import shard_checksums
 from .journal import Journal, UnitResult
 from .staging import Staging
 
@@ -72,6 +72,7 @@ def write_side_files(
         format_version=FORMAT_VERSION,
         version=VERSION,
         config_digest=entry and digest(entry),
+        settings=defining_settings(config),
         names=compress(slot.name for slot in slots),
         stacks=stacks,
         shards=shard_checksums(shards, results),

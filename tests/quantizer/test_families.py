@@ -53,7 +53,8 @@ def test_fp8_minimax_needs_expert_parallelism_on_eight_cards(tmp_path):
 def test_a_tiny_release_quantizes_verifies_and_dequantizes(tmp_path, out, family):
     source = tiny_release(tmp_path, family)
     report = quantize(source, scheme_for(family), out)
-    assert verify(out, source).problems == ()
+    result = verify(out, source)
+    assert result.problems == result.notes == ()
     before, after = load(source), load(out)
     for name in before:
         if re.search(UNTOUCHED, name):
