@@ -26,6 +26,16 @@ class Encoded(NamedTuple):
     row_errors: Tensor  # float32 [N]: the norm of each row's error
 
 
+def row_norms(x: Tensor) -> Tensor:
+    """float32 [N], also where the squares underflow."""
+    norms = torch.linalg.vector_norm(x, dim=1)
+    tiny = norms < 2.0**-40
+    if not x.is_cuda and not tiny.any():  # A CUDA graph cannot branch.
+        return norms
+    gain = torch.where(tiny, 2.0**90, 1.0)
+    return torch.linalg.vector_norm(x * gain[:, None], dim=1) / gain
+
+
 def _backend_for(x: Tensor) -> Backend:
     return "gpu" if x.is_cuda else "cpu"
 
@@ -66,4 +76,4 @@ def encode(
         on_inputs.inverse_(x, vectors[INPUT_VECTOR], hints.backend)
     if on_outputs:
         x.copy_(on_outputs.inverse(x.T.contiguous(), vectors[OUTPUT_VECTOR]).T)
-    return Encoded(tensors | vectors, torch.linalg.vector_norm(x, dim=1))
+    return Encoded(tensors | vectors, row_norms(x))

@@ -11,7 +11,7 @@ from torch import Tensor
 from quantizer.checkpoint import Matrix, Reader
 from quantizer.writer import as_bytes
 from schemes import Scheme
-from schemes.encoding import Statistics, encode
+from schemes.encoding import Statistics, encode, row_norms
 from schemes.ldlq import BlockLDL
 
 from .graphs import GraphStream
@@ -53,7 +53,7 @@ def encode_rows(calls: Sequence[EncodeCall], reader: Reader, stream: GraphStream
             ]
             x = torch.cat(decoded) if len(decoded) > 1 else decoded[0]
             del decoded
-            sizes = torch.linalg.vector_norm(x, dim=1)
+            sizes = row_norms(x)
             statistics = Statistics(*(tensors.get((n, name)) for name in Statistics._fields))
             ldl = BlockLDL(*(tensors[n, name] for name in BlockLDL._fields)) if call.ldl else None
             encoded, errors = encode(call.scheme, x, statistics, ldl)

@@ -10,7 +10,7 @@ from quantizer.planning import Plan
 from schemes import Scheme, Transform
 
 from .norms import Norms
-from .statistics import Amax, InputVector, Known, LazyStatistics, OutputPower, Statistic
+from .statistics import Amax, InputVector, Known, LazyStatistics, OutputPower, SparingSuperWeights, Statistic
 
 _SAMPLED_EXPERTS, _SAMPLED_ROWS = 8, 256
 
@@ -50,8 +50,13 @@ class _Chooser:
         estimated = self._importance == "weights" or (self._importance == "auto" and _estimate_helps(scheme, group))
         if not scheme.codec.weighted or not (shared or estimated):
             return LazyStatistics(amax=amax)
-        shared, transform = shared or self._from_weights(group), scheme.input_transform
-        return LazyStatistics(own or shared, self._vector(group, transform, shared) if transform else None, amax)
+        if transform := scheme.input_transform:
+            shared = shared or self._from_weights(group)
+            return LazyStatistics(own or shared, self._vector(group, transform, shared), amax)
+        if not (own or shared) and (estimate := self._from_weights(group)):
+            size = scheme.codec.tile[1]
+            own = SparingSuperWeights(f"spared {group.name}", group.matrices, importance=estimate, group=size)
+        return LazyStatistics(own or shared, None, amax)
 
     def _measurement(self, name: str) -> Statistic | None:
         return Known(f"measured {name}", values=self._measured[name]) if name in self._measured else None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from quantizer.checkpoint import Matrix, Reader, row_runs
@@ -22,6 +23,8 @@ from .checks import bad_weights, has_non_finite
 
 _RUN_WEIGHTS = 5 << 20
 _CACHED = 512
+_SUPER_WEIGHT = 16  # times the largest magnitude of a typical column
+_HARMLESS_RATIO = 16  # of importance within a group, up to which the matrices need not be read
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +110,27 @@ class OutputPower(Statistic):
         ]
         product = torch.stack([floored(power) for power in powers]).prod(0)
         return floored(product).view(-1, self.head).repeat_interleave(self.repeat, 0).flatten()
+
+
+@dataclass(frozen=True, eq=False)
+class SparingSuperWeights(Statistic):
+    """`importance`, with each column that holds a super weight raised to the most important one in its group.
+
+    The scale search would otherwise clip that weight to suit a neighbour, on the word of an estimate.
+    """
+
+    importance: Statistic = field(kw_only=True)
+    group: int = field(kw_only=True)
+
+    def compute(self, reader: Reader, cache: StatisticsCache) -> Tensor:
+        importance = cache.get(self.importance, reader)
+        highest = F.max_pool1d(importance[None], self.group, ceil_mode=True)[0].repeat_interleave(self.group)
+        highest = highest[: len(importance)]
+        if not (highest > _HARMLESS_RATIO * importance).any():
+            return importance
+        each = [amax for m in self.matrices for amax in _reduced(reader, m, lambda x: x.abs_().amax(0))]
+        amax = torch.stack(each).amax(0)
+        return torch.where(amax > _SUPER_WEIGHT * amax.median(), highest, importance)
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,7 +87,9 @@ class Fp8Codec(Codec):
         return {"weight": stored.view(padded.shape)[:rows, :columns], "weight_scale": scale[:, 0, :, 0]}
 
     @property
-    def kernel_format(self) -> KernelFormat:
+    def kernel_format(self) -> KernelFormat | None:
+        if self.scales.group and (self.scales.group < 16 or self.scales.group.bit_count() > 1):
+            return None  # A GEMM's tile must hold whole groups, or lie inside one.
         return KernelFormat(Float8.kind, 8, self.scales.kind if self.scales.group else "none", self.scales.group, ())
 
     def kernel_scales(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
