@@ -3,13 +3,14 @@
 import atexit
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
 import types
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
@@ -23,11 +24,12 @@ from .thread_executor import Executor, ThreadExecutor, run_split
 from .units import UNIT_WEIGHTS, Unit
 
 _RESTARTS = 2
+_GPU_FAULT = re.compile(r"(CUDA|HIP) (driver )?error|Triton Error")  # It spoils the process, so a new one may succeed.
 _starting = threading.Lock()
 
 
 class ExecutorLost(Exception):
-    """Its process or machine is gone."""
+    """Its process or machine is gone. The message is the cause, if that is known."""
 
 
 class RemoteExecutor(Protocol):
@@ -51,7 +53,7 @@ class ExecutorPool:
         self._executors, self._owned_shards = list(executors), owned_shards
         self._owners: dict[str, RemoteExecutor] = {}
         self._busy: Counter[RemoteExecutor] = Counter()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed, self._cause = threading.Lock(), False, ""
         self._senders = ThreadPoolExecutor(self.capacity, "sender")
 
     def submit(self, batch: list[Unit]) -> Future[list[UnitResult]]:
@@ -62,8 +64,8 @@ class ExecutorPool:
             executor = self._claim(batch[0].output_file)
             try:
                 return executor.run(batch)
-            except ExecutorLost:
-                self._replace(executor)
+            except ExecutorLost as lost:
+                self._replace(executor, str(lost))
             finally:
                 with self._lock:
                     self._busy[executor] -= 1
@@ -71,7 +73,8 @@ class ExecutorPool:
     def _claim(self, shard: str) -> RemoteExecutor:
         with self._lock:
             if not self._executors or self._closed:
-                raise QuantizeError("every worker died; lower --max-memory and run the same command to continue")
+                cause = self._cause or "killed, probably for their memory, so lower --max-memory"
+                raise QuantizeError(f"every worker died ({cause}); run the same command to continue")
             executor = self._owners.get(shard)
             if executor is None or executor not in self._executors:
                 owned = Counter(self._owners.values())
@@ -81,10 +84,11 @@ class ExecutorPool:
             self._busy[executor] += 1
             return executor
 
-    def _replace(self, executor: RemoteExecutor) -> None:
+    def _replace(self, executor: RemoteExecutor, cause: str) -> None:
         with self._lock:
+            self._cause = cause or self._cause
             if executor in self._executors and not self._closed:
-                log.warning("the worker on %s died; its work is being redone", executor.name)
+                log.warning("the worker on %s died; its work is being redone%s", executor.name, cause and f" ({cause})")
                 self._executors.remove(executor)
                 executor.close()
                 self._executors += filter(None, [executor.successor()])
@@ -141,12 +145,17 @@ class ProcessExecutor:
 
     def run(self, batch: list[Unit]) -> list[UnitResult]:
         try:
-            return self._process.submit(_run, batch).result()
-        except BrokenProcessPool as error:
+            future = self._process.submit(_run, batch)
+        except RuntimeError as error:  # It died during another batch, and may have been closed since.
             raise ExecutorLost from error
-        except RuntimeError as error:  # A GPU fault spoils its process; a closed executor raises this too.
-            log.warning("%s: %s", self.name, str(error).partition("\n")[0])
+        try:
+            return future.result()
+        except (BrokenProcessPool, CancelledError) as error:
             raise ExecutorLost from error
+        except RuntimeError as error:
+            if not _GPU_FAULT.search(cause := str(error).partition("\n")[0]):
+                raise
+            raise ExecutorLost(cause) from error
 
     def successor(self) -> "ProcessExecutor | None":
         # Fewer weights at once, in case it was killed for its memory.

@@ -7,13 +7,14 @@ import random
 import shutil
 import signal
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
 
 from quantizer import Options, QuantizeError, quantize, verify
 from quantizer.execution import encoding
-from quantizer.execution.process_executor import ProcessExecutor
+from quantizer.execution.process_executor import ExecutorLost, ProcessExecutor
 from quantizer.execution.resources import Budget
 from quantizer.writer.staging import Staging
 from tests.support.checkpoints import cli, contents, decoder, in_fp8, refused, succeeds, write
@@ -165,3 +166,22 @@ def test_worker_processes_give_the_same_bytes_when_one_dies(job, tmp_path, out, 
     monkeypatch.setattr(ProcessExecutor, "run", fatal)
     assert "died; its work is being redone" in succeeds(*job).stderr
     assert contents(out) == contents(tmp_path / "expected")
+
+
+class Failing:
+    """Raises in the worker process, as it reads the batch."""
+
+    def __init__(self, message):
+        self.message = message
+
+    def __iter__(self):
+        raise RuntimeError(self.message)
+
+
+@pytest.mark.slow
+def test_only_a_gpu_fault_counts_as_a_workers_death(tmp_path):
+    with closing(ProcessExecutor({}, tmp_path, Budget("cpu", 1, 1 << 20))) as executor:
+        with pytest.raises(RuntimeError, match="shapes differ"):
+            executor.run(Failing("shapes differ"))
+        with pytest.raises(ExecutorLost, match="illegal memory access"):
+            executor.run(Failing("CUDA error: an illegal memory access was encountered"))
