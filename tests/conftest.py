@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC gives no log for a kernel from the cache.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
