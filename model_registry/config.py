@@ -1,5 +1,6 @@
 """A model's config.json, whose settings have different names in different models."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -43,8 +44,9 @@ class ModelConfig:
         return ModelConfig(nested if isinstance(nested, dict) else {})
 
     def count(self, *keys: str) -> int | None:
-        """The first of these settings that is a positive whole number."""
-        return next((value for value in map(self.text.get, keys) if type(value) is int and value > 0), None)
+        """The first of these settings that is a positive whole number, written as 4, 4.0 or "4"."""
+        texts = (str(self.text.get(key)).removesuffix(".0") for key in keys)
+        return next((int(text) for text in texts if re.fullmatch(r"[1-9][0-9]{0,17}", text)), None)
 
     def of_layer(self, key: str, layer: int) -> object:
         values = self.text.get(key)

@@ -41,6 +41,10 @@ class SideFiles(NamedTuple):
     copied: list[str]
     skipped: dict[str, str]  # with the reason
     notes: list[str]
+    weights: list[str]  # those of the copied files that may be large
+
+    def nbytes(self, store: Store) -> int:
+        return sum(store.read(file, 0, 1)[1] for file in self.weights)
 
 
 def side_files(checkpoint: Checkpoint) -> SideFiles:
@@ -59,7 +63,7 @@ def side_files(checkpoint: Checkpoint) -> SideFiles:
         notes.append(f"not among the model's tensors, so copied unchanged: {some(weights, 20)}")
     if others := [file for file, why in skipped.items() if why == _OTHER_VALUES]:
         notes.append(f"{some(others)} holds {_OTHER_VALUES} than {some(checkpoint.shards)}, and is not used")
-    return SideFiles(copied, dict(sorted(skipped.items())), notes)
+    return SideFiles(copied, dict(sorted(skipped.items())), notes, weights)
 
 
 def _by_name(file: str, folders_with_weights: set[str]) -> str | None:

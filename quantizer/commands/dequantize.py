@@ -31,7 +31,7 @@ def run(model: str | Path, output: Path, dtype: str | None, overwrite: bool, pro
             f"--dtype {dtype} does not round tensors that were not quantized; these keep theirs: {some(others)}"
         )
     shards = place(tasks, parse_size(Options().shard_size))
-    copied, skipped, notes = side_files(checkpoint)
+    copied, skipped, notes, _ = side_files(checkpoint)
     for note in (*checkpoint.notes, *notes):
         log.warning(note)
     for file, reason in skipped.items():

@@ -6,7 +6,7 @@ from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
-from quantizer.checkpoint import Checkpoint
+from quantizer.checkpoint import Checkpoint, side_files
 from quantizer.core import log, progress_bar
 from quantizer.planning import Shard
 from quantizer.writer import Staging, UnitResult, open_shards
@@ -30,7 +30,8 @@ class Scheduler:
     def __init__(self, checkpoint: Checkpoint, shards: list[Shard], units: list[Unit], staging: Staging) -> None:
         self._units, self._folder = units, staging.files
         self._prefetcher = Prefetcher(checkpoint, staging.downloads)
-        self._journal = open_shards(shards, staging, self._prefetcher.disk_needed)
+        other_bytes = self._prefetcher.disk_needed + side_files(checkpoint).nbytes(checkpoint.store)
+        self._journal = open_shards(shards, staging, other_bytes)
         self.pending = [unit for unit in units if unit.number not in self._journal.results]
         self._running: dict[Future[Any], list[Unit]] = {}
         self._finished: SimpleQueue[Future[Any]] = SimpleQueue()

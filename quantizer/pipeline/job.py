@@ -44,7 +44,6 @@ class Job:
     recipe: Recipe
     options: Options
     measured: Measurements | None  # from a file
-    notes: tuple[str, ...]
     output: Path = Path()  # Its default depends on the plan.
 
 
@@ -56,18 +55,14 @@ def open_job(source: str | Path, scheme: str | None, options: Options) -> Job:
     _check_flags(options)
     require_intact(checkpoint := open_checkpoint(source, options.revision))
     model = read_model(checkpoint, options.family)
-    notes = []
-    if options.expert_parallel and not model.expert_layers() and not model.checkpoint.sizes.top_k:
-        notes.append("--expert-parallel has no effect: the model has no experts")
-        options = replace(options, expert_parallel=False)  # vLLM refuses it for such a model.
-    return Job(model, recipe, options, given_measurements(model, options), tuple(notes))
+    return Job(model, recipe, options, given_measurements(model, options))
 
 
 @_without_cycle_collection()
 def plan_job(job: Job, measured: Measurements | None, told: Collection[str] = ()) -> Plan:
     """Warns of the plan's notes, except those that were `told` already."""
     plan = make_plan(job.model, job.recipe, job.options, measured)
-    plan = replace(plan, notes=(*job.notes, *plan.notes, *unused_options(plan, job.options)))
+    plan = replace(plan, notes=(*plan.notes, *unused_options(plan, job.options)))
     for note in plan.notes:
         if note not in told:
             log.warning(note)

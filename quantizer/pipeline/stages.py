@@ -4,6 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 from quantizer.calibration import Calibrator
+from quantizer.checkpoint import side_files
 from quantizer.core import Options, Report, calibrates, log
 from quantizer.execution import Launcher, Scheduler, choose_statistics, cut_units
 from quantizer.planning import Plan
@@ -41,11 +42,12 @@ def run(model: str | Path, scheme: str | None, output: str | Path | None, option
 
 
 def _write(job: Job, plan: Plan, calibrator: Calibrator | None, launcher: Launcher, staging: Staging) -> Report:
+    checkpoint = job.model.checkpoint
     if calibrator and not job.measured:
-        check_disk(plan.shards, staging)
+        check_disk(plan.shards, staging, side_files(checkpoint).nbytes(checkpoint.store))
         plan = plan_job(job, calibrator.measure(staging), told=plan.notes)
     units = cut_units(plan.conversion.tasks, plan.shards, choose_statistics(plan, job.options.importance))
-    scheduler = Scheduler(job.model.checkpoint, plan.shards, units, staging)
+    scheduler = Scheduler(checkpoint, plan.shards, units, staging)
     waves = calibrator.with_hessians(plan, scheduler.pending) if calibrator else [scheduler.pending]
     results = scheduler.run(waves, launcher, job.options.progress)
     report = report_of(job, plan, *measure_errors(units, results, with_ldlq=bool(calibrator)))

@@ -21,8 +21,11 @@ def unused_options(plan: Plan, options: Options) -> Iterator[str]:
         goal = _given(options, "fit", "target_size", "target_bits")
         cause = f"{goal} chooses the schemes" if goal else "--set and --exclude override it"
         yield f"--scheme {plan.recipe.name} does not say what the output holds, because {cause}"
-    if options.expert_parallel and (plan.fit.tp or options.tp or 1) == 1:
-        yield "--expert-parallel has no effect on one GPU; pass --tp, or several cards to --fit"
+    if options.expert_parallel and not (plan.expert_parallel and (plan.fit.tp or options.tp or 1) > 1):
+        yield "--expert-parallel has no effect: it needs several GPUs (--tp or --fit), and an expert for each of them"
+    longest = plan.model.checkpoint.sizes.served.max_context
+    if options.context and longest and options.context > longest:
+        yield f"--context is beyond the model's {longest} tokens, which vLLM refuses unless its RoPE is scaled"
     if options.ray and options.device not in (None, "cpu", "all"):
         yield f"--device {options.device} chooses no worker with --ray, which uses every GPU of the cluster"
     if options.ray and options.gpu_streaming:

@@ -56,8 +56,6 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
         assignment = assignment.requesting(dict.fromkeys(groups_of(model, supers)))
     splits = Splits(model, assignment.quantized())
     expert_parallel = fitted.expert_parallel if fitted.tp else options.expert_parallel and expert_count(model) > 0
-    if options.expert_parallel and not expert_parallel:
-        notes.append("--expert-parallel is not used: it needs several cards, and an expert for each of them")
     if tp := fitted.tp or options.tp:
         splits.require(tp, expert_parallel)
     conversion = convert(model, assignment, layout)

@@ -19,16 +19,16 @@ from .staging import Staging
 _SIDE_FILE_ROOM = 1 << 20
 
 
-def open_shards(shards: list[Shard], staging: Staging, download_bytes: int) -> Journal:
-    check_disk(shards, staging, download_bytes)
+def open_shards(shards: list[Shard], staging: Staging, other_bytes: int) -> Journal:
+    check_disk(shards, staging, other_bytes)
     staging.begin()
     _create(shards, staging.files, staging.work / "journal")
     return Journal(staging.work / "journal", staging.files)
 
 
-def check_disk(shards: list[Shard], staging: Staging, downloads: int = 0) -> None:
+def check_disk(shards: list[Shard], staging: Staging, other_bytes: int) -> None:
     written = sum(path.stat().st_blocks * 512 for path in staging.work.rglob("*") if path.is_file())
-    needed = sum(shard.size for shard in shards) + downloads + _SIDE_FILE_ROOM - written
+    needed = sum(shard.size for shard in shards) + other_bytes + _SIDE_FILE_ROOM - written
     if needed > (free := shutil.disk_usage(staging.files).free):
         raise QuantizeError(
             f"the output needs {size(needed)} more disk space, and {staging.output.parent} has {size(free)} free; "

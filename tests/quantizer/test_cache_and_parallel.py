@@ -164,7 +164,7 @@ def test_more_ranks_than_experts_are_refused_where_vllm_does(tmp_path):
 def test_a_dense_model_is_not_served_expert_parallel(dense, options):
     report = plan(dense, "rfa", options=Options(expert_parallel=True, **options))
     assert "expert" not in report.serve[-1].partition("--")[2]
-    assert any("--expert-parallel is not used" in note for note in report.notes)
+    assert any("--expert-parallel has no effect" in note for note in report.notes)
 
 
 def test_tuning_checks_the_size_and_follows_each_layers_kv_heads(tmp_path, out):

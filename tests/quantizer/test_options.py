@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import types
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 import quantizer
 from quantizer import Options, QuantizeError, dequantize, perplexity, plan, quantize, verify
 from quantizer.core.arguments import _READERS
-from tests.support.checkpoints import config_of, contents, decoder, planned, refused, succeeds, write
+from tests.support.checkpoints import config_of, contents, decoder, edit_json, planned, refused, succeeds, write
 from tests.support.models import with_tokenizer
 
 TABLE = list(range(-120, 121, 16))
@@ -140,7 +141,7 @@ def test_a_wrong_type_is_a_quantize_error(dense, wrong):
         (["--scheme", "nvfp4", "--target-bits", "9"], "because --target-bits chooses the schemes"),
         (["--scheme", "rfa", "--set", "attention=rfi6", "--set", "attention=rfi8"], "attention=rfi6 has no effect"),
         (["--scheme", "rfa", "--set", "*.o_proj=rfi6", "--exclude", "attention"], "o_proj=rfi6 has no effect"),
-        (["--scheme", "rfa", "--tp", "2", "--expert-parallel"], "the model has no experts"),
+        (["--scheme", "rfa", "--tp", "2", "--expert-parallel"], "an expert for each of them"),
         (["--scheme", "rfa", "--ray", "auto", "--device", "cuda:1"], "--device cuda:1 chooses no worker"),
         (["--scheme", "rfa", "--ray", "auto", "--gpu-streaming"], "--gpu-streaming has no effect with --ray"),
         (["--scheme", "rfa", "--calibrate", "--max-memory", "1GB"], "not limited by --max-memory"),
@@ -236,3 +237,21 @@ def test_a_path_that_is_not_there_is_named(dense):
     Path("loop").symlink_to("loop")
     assert "broken link" in refused("--model", dense, "--scheme", "rfa", "--output", "loop")
     assert plan(dense, "rfa", "./~").output == Path("~")
+
+
+def test_a_context_beyond_the_models_is_warned_of(dense):
+    edit_json(dense / "config.json", lambda config: config.update(max_position_embeddings=4096))
+    notes = [plan(dense, options=Options(fit="1x24GB", context=context)).notes for context in (4096, 4097)]
+    assert [any("beyond the model's 4096" in note for note in own) for own in notes] == [False, True]
+
+
+@pytest.mark.parametrize("heads", [2, 2.0, "2"], ids=repr)
+def test_sizes_in_a_config_count_however_they_are_written(dense, heads):
+    edit_json(dense / "config.json", lambda config: config.update(num_attention_heads=heads, num_key_value_heads=heads))
+    assert "heads" in refused("--model", dense, "--scheme", "rfa", "--tp", 4, "--dry-run")
+
+
+def test_large_side_files_count_against_the_disk(dense, out, monkeypatch):
+    (dense / "head.pt").write_bytes(bytes(3_000_000))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=2_500_000))
+    assert "more disk space" in refused("--model", dense, "--scheme", "rfa", "--output", out)

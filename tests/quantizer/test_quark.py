@@ -13,7 +13,7 @@ from tests.support.quark import Refused, atom, sglang, vllm
 
 
 def planned(source, scheme="mxfp4", layout="quark", **options):
-    return plan_job(open_job(source, scheme, None, Options(layout=layout, **options)), None)
+    return plan_job(open_job(source, scheme, Options(layout=layout, **options)), None)
 
 
 def planned_config(*arguments, **options):

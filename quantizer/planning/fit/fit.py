@@ -1,6 +1,5 @@
 """Gives a scheme to every group that no flag has decided."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,8 +97,6 @@ def _goal_of(model: Model, options: Options, layout: Layout) -> Goal:
     if sum(goal is not None for goal in (options.fit, options.target_size, options.target_bits)) > 1:
         raise QuantizeError("pass only one of --fit, --target-size and --target-bits")
     if options.fit is None:
-        if options.target_bits is not None and not 0 < options.target_bits < math.inf:
-            raise QuantizeError("--target-bits must be a positive number")
         return (TargetSize if options.target_bits is None else TargetBits)(model, options)
     cards = parse_cards(options.fit)
     if options.tp not in (None, cards.number):

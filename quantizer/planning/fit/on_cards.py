@@ -29,8 +29,8 @@ class OnCards(Goal):
         self.cards, self.tp = cards, cards.number
         self.usable = options.usable_memory or USABLE
         context = options.context or model.checkpoint.sizes.served.max_context
-        if (options.kv_dtype or "auto") not in KV_BYTES or not 0 < self.usable <= 1 or not context:
-            raise QuantizeError("--fit needs a --context, a --kv-dtype of auto or fp8, and a --usable-memory up to 1")
+        if not context:
+            raise QuantizeError("--fit needs a --context, since the config states no longest one")
         batch_tokens = 8192 if cards.memory >= _LARGE_CARD else 2048
         self.workload = Workload(context, options.sequences or 1, KV_BYTES[options.kv_dtype or "auto"], batch_tokens)
         self._least_expert_share = 0 if layout.needs_plugin else model.family.least_expert_share
