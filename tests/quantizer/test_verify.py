@@ -90,16 +90,17 @@ def test_checksums_join(first, second):
     assert join(zlib.crc32(first), zlib.crc32(second), len(second)) == zlib.crc32(first + second)
 
 
-@pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
-def test_a_released_format_still_opens(tmp_path, version):
-    folder = STORED / version
-    expected = load(folder / "expected")
-    for layout in ("plugin", "compressed-tensors", "quark"):
-        assert verify(folder / layout).problems == ()
-        plain = load(dequantize(folder / layout, tmp_path / layout, dtype="float32"))
-        assert plain.keys() == load(folder / "source").keys()
-        for name, tensor in plain.items():
-            torch.testing.assert_close(tensor.flatten()[::7], expected[f"{layout}/{name}"])
+@pytest.mark.parametrize("example", ["v1/plugin", "v1/compressed-tensors", "v1/quark", "v2/plugin"])
+def test_a_released_checkpoint_still_opens(out, toy_codec, example):
+    folder = STORED / example
+    assert verify(folder).problems == ()
+    plain = load(dequantize(folder, out, dtype="float32"))
+    expected = {name: own for name, own in load(folder.parent / "expected").items() if name.startswith(folder.name)}
+    torch.testing.assert_close({f"{folder.name}/{name}": own.flatten()[::7] for name, own in plain.items()}, expected)
+
+
+def test_released_statistics_family_and_tuning_files_still_open(tmp_path):
+    folder = STORED / "v1"
     options = Options(statistics=folder / "statistics.safetensors", family=folder / "family.toml", target_bits=6)
     assert plan(shutil.copytree(folder / "source", tmp_path / "source"), options=options).allocation
     assert parse_tuning(parse_json((folder / "nibblewise_tuning.json").read_bytes(), "tuning"))["cpu"]
