@@ -1,12 +1,15 @@
 """The built-in schemes."""
 
+import itertools
 from dataclasses import replace
 
 from .codecs.fp8 import BlockScales, Float8
 from .codecs.scalar.codec import Search
 from .codecs.scalar.scales import E4M3Scales, E8M0Scales, Float16Scales, Int8Scales
 from .codecs.scalar.values import E2M1, IQ4_NL, Integers, Table
+from .codecs.trellis.codec import TrellisCodec
 from .scheme import Scheme
+from .transforms import SignedHadamard
 
 # Placed by greedy search on Gaussian, heavy-tailed and real weights.
 _TARGETS = (-1.06, -1.01, -0.96, -0.84, 0.8, 0.96, 1.01, 1.07)
@@ -56,7 +59,19 @@ def _rfi(values: Table | Integers, search: Search, kind: str) -> Scheme:
     return Scheme(f"rfi{values.bits}", values, Int8Scales(32), rotated=True, search=search, summary=summary)
 
 
+def _tcq(bits: int, window: int, multiplier: int) -> Scheme:
+    return Scheme(
+        f"tcq{bits}",
+        TrellisCodec(bits, window, multiplier),
+        input_transform=SignedHadamard(),
+        output_transform=SignedHadamard(runwise=True),
+        summary="trellis-coded tiles, balanced and rotated on both sides",
+    )
+
+
 BUILT_IN = (
+    # The multipliers were searched for the least error on Gaussian weights.
+    *itertools.starmap(_tcq, [(2, 12, 0x9691514D), (3, 13, 0x97AFE92F), (4, 14, 0x8D8C2CA9), (5, 14, 0x3E1F7832)]),
     *(FP8_BLOCK, FP8_CHANNEL, MXFP4, NVFP4, MXFP4_16, RFA),
     *map(_rotated, (MXFP4, MXFP4_16, RFA)),
     # Rotated weights are nearly Gaussian, so these were fitted to Gaussian ones: the tables by alternating the

@@ -66,7 +66,8 @@ def encode(
     on_inputs, on_outputs = scheme.input_transform, scheme.output_transform
     if on_outputs:
         vectors[OUTPUT_VECTOR] = on_outputs.fit(x.new_ones(len(x)), x.square().sum(1))
-        x.copy_(on_outputs.forward(x.T.contiguous(), vectors[OUTPUT_VECTOR]).T)
+        on_outputs.forward_(turned := x.T.contiguous(), vectors[OUTPUT_VECTOR], hints.backend)
+        x.copy_(turned.T)
     if on_inputs:
         vectors[INPUT_VECTOR] = _input_vector(on_inputs, statistics, x)
         on_inputs.forward_(x, vectors[INPUT_VECTOR], hints.backend)
@@ -75,5 +76,6 @@ def encode(
     if on_inputs:
         on_inputs.inverse_(x, vectors[INPUT_VECTOR], hints.backend)
     if on_outputs:
-        x.copy_(on_outputs.inverse(x.T.contiguous(), vectors[OUTPUT_VECTOR]).T)
+        on_outputs.inverse_(turned.copy_(x.T), vectors[OUTPUT_VECTOR], hints.backend)
+        x.copy_(turned.T)
     return Encoded(tensors | vectors, row_norms(x))

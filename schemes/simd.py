@@ -1,4 +1,4 @@
-"""Float32 SIMD vectors for numba, which LLVM maps onto whatever vector unit the processor has."""
+"""SIMD vectors of float32 or int32 for numba, which LLVM maps onto whatever vector unit the processor has."""
 
 import operator
 from typing import Any
@@ -20,16 +20,19 @@ def kernel(function: Any) -> Any:
         return numba.njit(**options)(function)
 
 
+inline = numba.njit(error_model="numpy", forceinline=True)
+
+
 class Lanes(types.Type):
-    def __init__(self, width: int) -> None:
-        self.width = width
-        super().__init__(f"Lanes{width}")
+    def __init__(self, width: int, dtype: Any) -> None:
+        self.width, self.dtype = width, dtype
+        super().__init__(f"Lanes{width}x{dtype}")
 
 
 @register_model(Lanes)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
-        super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.width))
+        super().__init__(manager, kind, ir.VectorType(_FLOAT if kind.dtype == types.float32 else _INT, kind.width))
 
 
 def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
@@ -53,9 +56,9 @@ def loader(width: int) -> Any:
     def load(_typing: Any, array: Any, offset: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
             address = _address(context, builder, array, arguments[0], arguments[1], width)
-            return builder.load(address, align=4, typ=ir.VectorType(_FLOAT, width))
+            return builder.load(address, align=4, typ=ir.VectorType(context.get_data_type(array.dtype), width))
 
-        return Lanes(width)(array, types.intp), generate
+        return Lanes(width, array.dtype)(array, types.intp), generate
 
     return load
 
@@ -66,24 +69,25 @@ def store(_typing: Any, array: Any, offset: Any, vector: Any) -> Any:
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         value = arguments[2]
-        if isinstance(array.dtype, types.Integer):
+        if vector.dtype == types.float32 != array.dtype:
             value = builder.fptosi(value, ir.VectorType(_INT, vector.width))
-            if array.dtype.bitwidth < 32:
-                value = builder.trunc(value, ir.VectorType(ir.IntType(array.dtype.bitwidth), vector.width))
+        if array.dtype.bitwidth < 32:
+            value = builder.trunc(value, ir.VectorType(ir.IntType(array.dtype.bitwidth), vector.width))
         builder.store(value, _address(context, builder, array, arguments[0], arguments[1], vector.width), align=1)
 
     return types.void(array, types.intp, vector), generate
 
 
-def _binary(emit: Any) -> Any:
+def _binary(of_floats: Any, of_integers: Any = None) -> Any:
     """The second operand may be a number."""
 
     @intrinsic
     def apply(_typing: Any, a: Any, b: Any) -> Any:
         def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            emit = of_floats if a.dtype == types.float32 else of_integers
             return emit(builder, arguments[0], _spread(builder, arguments[1], a.width))
 
-        return a(a, b if isinstance(b, Lanes) else types.float32), generate
+        return a(a, b if isinstance(b, Lanes) else a.dtype), generate
 
     return apply
 
@@ -96,17 +100,19 @@ def _smaller(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)
 
 
-def _define_operator(symbol: Any, emit: Any) -> None:
-    apply = _binary(emit)
+def _define_operator(symbol: Any, *emitters: Any) -> None:
+    apply = _binary(*emitters)
     overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Lanes) else None)
 
 
-_define_operator(operator.add, ir.IRBuilder.fadd)
-_define_operator(operator.sub, ir.IRBuilder.fsub)
-_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
+_define_operator(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
+_define_operator(operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
+_define_operator(operator.and_, None, ir.IRBuilder.and_)
 # Where the first operand is NaN, these give the second.
-larger, smaller = _binary(_larger), _binary(_smaller)
+larger = _binary(_larger)
+smaller = _binary(_smaller, lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
 
 
 def _fold(builder: Any, vector: Any, emit: Any) -> Any:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import torch
@@ -12,6 +13,9 @@ from .backends import Backend, implementation
 from .codecs.base import Hints
 from .hadamard.reference import ROTATION, rotate
 from .importance import balance_for
+
+_SIGNS = 0x9E3779B97F4A7C15
+_QUIETEST = 1e-6  # of the loudest in a run. Real experts have dead rows.
 
 
 class Transform(ABC):
@@ -77,29 +81,59 @@ class BalancedHadamard(Transform):
         return balance_for(importance, power)
 
     def forward(self, x: Tensor, vector: Tensor) -> Tensor:
-        return rotate(x * vector.float())
+        return rotate(x * vector.float(), self.size)
 
     def inverse(self, x: Tensor, vector: Tensor) -> Tensor:
-        return rotate(x) / vector.float()
+        return rotate(x, self.size) / vector.float()
 
     def forward_(self, x: Tensor, vector: Tensor, backend: Backend) -> None:
-        _rotate_(x.mul_(vector.float()), backend)
+        self._rotate_(x.mul_(vector.float()), backend)
 
     def inverse_(self, x: Tensor, vector: Tensor, backend: Backend) -> None:
-        _rotate_(x, backend).div_(vector.float())
+        self._rotate_(x, backend).div_(vector.float())
 
     def hints(self, hints: Hints, vector: Tensor) -> Hints:
         factors = vector.float()
         # Rotation spreads each input's energy evenly over its run.
         importance = (hints.importance / factors.square()).view(-1, self.size).mean(1).repeat_interleave(self.size)
-        amax = None if hints.amax is None else hints.amax * factors.max() * self.size**0.5
+        amax = None if hints.amax is None else hints.amax * factors.abs().max() * self.size**0.5
         return hints._replace(importance=importance, amax=amax)
 
     def hessian(self, hessian: Tensor, vector: Tensor, backend: Backend) -> Tensor:
         factors = vector.float()
-        return _rotate_(_rotate_(hessian / factors / factors[:, None], backend).T.contiguous(), backend)
+        return self._rotate_(self._rotate_(hessian / factors / factors[:, None], backend).T.contiguous(), backend)
+
+    def _rotate_(self, x: Tensor, backend: Backend) -> Tensor:
+        implementation("schemes.hadamard", backend).rotate_(x)
+        return x
 
 
-def _rotate_(x: Tensor, backend: Backend) -> Tensor:
-    implementation("schemes.hadamard", backend).rotate_(x)
-    return x
+@dataclass(frozen=True)
+class SignedHadamard(BalancedHadamard):
+    """On runs of 64, and with a fixed pattern of signs in its vector, so that regular weights look random too."""
+
+    # Whether each run is balanced by itself, as the output side needs.
+    runwise: bool = False
+    kind = "signed_hadamard"
+    size = 2 * ROTATION
+
+    def fit(self, importance: Tensor, power: Tensor) -> Tensor:
+        if self.runwise:
+            runs = (power / importance).view(-1, self.size)
+            loudest = runs.amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+            factors = (runs / loudest).clamp(min=_QUIETEST) ** -0.25
+        else:
+            factors = balance_for(importance, power).view(-1, self.size)
+        return (factors * _signs(power.device)).flatten().half()
+
+    def _rotate_(self, x: Tensor, backend: Backend) -> Tensor:
+        first, second = super()._rotate_(x.mul_(0.5**0.5), backend).view(-1, 2, ROTATION).unbind(1)
+        difference = first - second
+        first.add_(second)
+        second.copy_(difference)
+        return x
+
+
+@cache
+def _signs(device: torch.device) -> Tensor:
+    return torch.tensor([1.0 - 2 * (_SIGNS >> bit & 1) for bit in range(64)], device=device)

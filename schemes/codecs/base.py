@@ -90,6 +90,12 @@ class Codec(ABC):
         """Whether importance that was only estimated from the weights lowers the KL divergence."""
         return True
 
+    def fixed(self, x: Tensor, hints: Hints) -> dict[str, Tensor]:
+        """The tensors that are not `by_column`, which LDLQ needs before it rounds any block."""
+        shared = [suffix for suffix, spec in self.tensors(*x.shape).items() if not spec.by_column]
+        plain = self.encode(x.clone(), hints) if shared else {}
+        return {suffix: plain[suffix] for suffix in shared}
+
     def block_quantizer(self, x: Tensor, hints: Hints) -> "BlockQuantizer":
         return BlockQuantizer(self, x, hints)
 
@@ -113,9 +119,7 @@ class BlockQuantizer:
 
     def __init__(self, codec: Codec, x: Tensor, hints: Hints) -> None:
         self._codec, self._blocks = codec, list[dict[str, Tensor]]()
-        shared = [suffix for suffix, spec in codec.tensors(*x.shape).items() if not spec.by_column]
-        plain = codec.encode(x.clone(), hints) if shared else {}
-        self._hints = hints._replace(fixed={suffix: plain[suffix] for suffix in shared})
+        self._hints = hints._replace(fixed=codec.fixed(x, hints))
 
     def round(self, block: Tensor, within: Tensor, cost: Tensor) -> None:
         """Leaves the residual in `block` [B, N], which is transposed. `BlockLDL` explains the other two."""

@@ -1,4 +1,4 @@
-"""The orthonormal Hadamard transform on each run of 32 columns. It is its own inverse."""
+"""The orthonormal Hadamard transform on each run of columns. It is its own inverse."""
 
 import torch
 from torch import Tensor
@@ -6,18 +6,18 @@ from torch import Tensor
 ROTATION = 32
 
 
-def rotate(x: Tensor) -> Tensor:
-    runs = x.unflatten(-1, (-1, ROTATION))
+def rotate(x: Tensor, size: int = ROTATION) -> Tensor:
+    runs = x.unflatten(-1, (-1, size))
     if x.is_cuda:  # Tall [n, 32] x [32, 32] GEMMs are reported to zero rows on gfx1201.
         return _butterflies(runs).flatten(-2)
-    return (runs @ _butterflies(torch.eye(ROTATION, dtype=x.dtype, device=x.device))).flatten(-2)
+    return (runs @ _butterflies(torch.eye(size, dtype=x.dtype, device=x.device))).flatten(-2)
 
 
 def _butterflies(runs: Tensor) -> Tensor:
-    for _ in range(ROTATION.bit_length() - 1):
+    for _ in range(runs.shape[-1].bit_length() - 1):
         even, odd = runs[..., 0::2], runs[..., 1::2]
         runs = torch.cat([even + odd, even - odd], -1)
-    return runs * ROTATION**-0.5
+    return runs * runs.shape[-1] ** -0.5
 
 
 def rotate_(x: Tensor) -> None:
