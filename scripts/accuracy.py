@@ -47,13 +47,13 @@ class Run(NamedTuple):
 
 
 def runs(model: str, statistics: Path) -> Iterator[Run]:
-    for name in ("rfa_rot", "mxfp4", "nvfp4"):
+    for name in ("rfa_rot", "mxfp4", "nvfp4", "tcq2", "tcq3", "tcq4"):
         yield Run("calibrated", name, name, Options(calibrate=True, statistics=statistics))
     for scheme in all_schemes():
         yield Run("default", scheme.name, scheme.name)
         # The default is one of the two, so only the other needs a run of its own.
         if scheme.codec.weighted:
-            default_is_off = model == "Granite" or scheme.name == "mxfp4"
+            default_is_off = (model == "Granite" and not scheme.output_transform) or scheme.name == "mxfp4"
             other = "weights" if default_is_off else "off"
             yield Run(other, scheme.name, scheme.name, Options(importance=other))
     yield from (Run("default", peer) for peer in PEERS)

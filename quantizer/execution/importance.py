@@ -27,6 +27,8 @@ def choose_statistics(plan: Plan, importance: str) -> dict[str, LazyStatistics]:
 
 def _estimate_helps(scheme: Scheme, group: Group) -> bool:
     """Where importance from the weights lowers the KL divergence: see docs/accuracy.md."""
+    if scheme.output_transform:  # It comes with no group scales, so the columns must be balanced.
+        return True
     return group.target.expert is None and (bool(scheme.input_transform) or scheme.codec.gains_from_estimates)
 
 

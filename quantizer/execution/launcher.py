@@ -1,19 +1,25 @@
 """Picks threads, processes or a cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from quantizer.core import Options
+from quantizer.core import Options, log
 from quantizer.core.devices import device_kind
 
 from .process_executor import local_executor
 from .ray_executor import Cluster
 from .resources import Budget, budgets
 from .thread_executor import Executor
+from .units import Unit
 
 _WORTH_PROCESSES = 2 * 10**9  # weights; below that, starting them takes longer than the work
 _MOST_PROCESSES = 32
 _CROWDED_WEIGHTS = 1 << 19  # Many cores share one cache.
+_SLOW_WEIGHTS_AN_HOUR = 4 * 10**9  # on one core
+
+
+def _is_slow(unit: Unit) -> bool:
+    return unit.task.action == "encode" and unit.scheme.codec.slow
 
 
 def _in_pairs(budget: Budget) -> list[Budget]:
@@ -33,10 +39,13 @@ class Launcher:
         gpus = len(self._cluster.executors if self._cluster else self.budgets)
         self.ldlq_slots = 4 if self.device_kind == "cpu" else gpus
 
-    def start(self, sources: Mapping[str, Path], folder: Path, weights: int) -> Executor:
+    def start(self, sources: Mapping[str, Path], folder: Path, units: Sequence[Unit]) -> Executor:
         sources, folder = {file: path.absolute() for file, path in sources.items()}, folder.absolute()
         if self._cluster:
             return self._cluster.pool(sources, folder)
+        weights, slow = sum(unit.weights for unit in units), sum(unit.weights for unit in units if _is_slow(unit))
+        if self.device_kind == "cpu" and (hours := slow / self.budgets[0].threads / _SLOW_WEIGHTS_AN_HOUR) > 1:
+            log.warning(f"encoding takes roughly {hours:.0f} hours on this CPU; a GPU would take minutes")
         own = _in_pairs(self.budgets[0]) if self.device_kind == "cpu" and weights > _WORTH_PROCESSES else self.budgets
         return local_executor(sources, folder, own)
 

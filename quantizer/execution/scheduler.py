@@ -46,7 +46,7 @@ class Scheduler:
             progress_bar(
                 total=total, initial=total - left, unit=" weights", unit_scale=True, shown=progress
             ) as self._bar,
-            closing(launcher.start(self._prefetcher.paths, self._folder, left)) as executor,
+            closing(launcher.start(self._prefetcher.paths, self._folder, self.pending)) as executor,
         ):
             for wave in waves:
                 for batch in self._batches(wave, executor):

@@ -52,6 +52,8 @@ class Codec(ABC):
     near_lossless: ClassVar[bool] = False
     # Whether `decode` also takes every tensor with an entry for each row, so that matrices can be fused anywhere.
     decodes_by_row: ClassVar[bool] = False
+    # Whether a CPU core encodes only about a million weights a second.
+    slow: ClassVar[bool] = False
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""A codec and a transform from another package go through every step."""
+"""Codecs over tiles, with a transform on the output side, go through every step: ours and another package's."""
 
 import pickle
 from dataclasses import replace
@@ -13,11 +13,11 @@ from tests.support.forking import stop_after
 from tests.support.models import saved, with_tokenizer
 
 pytestmark = pytest.mark.usefixtures("toy_codec")
-both = pytest.mark.parametrize("scheme", ["toy", "toy_int"])
+each = pytest.mark.parametrize("scheme", ["toy", "toy_int", "tcq4"])
 ATTENTION = {"attention": "same"}
 
 
-@both
+@each
 def test_it_plans_quantizes_verifies_and_dequantizes(moe, tmp_path, out, scheme):
     options = Options(set=ATTENTION, importance="weights")
     planned, report = plan(moe, scheme, options=options), quantize(moe, scheme, out, options=options)
@@ -30,7 +30,7 @@ def test_it_plans_quantizes_verifies_and_dequantizes(moe, tmp_path, out, scheme)
     assert config_of(out)["quantization_config"]["format_version"] == 2
 
 
-@both
+@pytest.mark.parametrize("scheme", ["toy", "toy_int", "tcq2"])
 def test_cutting_a_matrix_into_units_leaves_the_bytes_alone(tmp_path, scheme, monkeypatch):
     source = write(tmp_path / "source", *decoder(layers=1, hidden=1280, inner=320))
     whole = contents(quantize(source, scheme, tmp_path / "whole").output)
@@ -50,7 +50,7 @@ def calibrated(tmp_path):
     return "--model", source, "--set", "attention=same", "--calibrate-text", tmp_path / "text"
 
 
-@both
+@each
 def test_ldlq_lowers_its_kl_divergence(calibrated, tmp_path, out, scheme):
     succeeds(*calibrated, "--scheme", scheme, "--output", out, "--save-statistics", tmp_path / "saved")
     succeeds(*calibrated[:4], "--scheme", scheme, "--output", tmp_path / "plain", "--statistics", tmp_path / "saved")
@@ -60,9 +60,10 @@ def test_ldlq_lowers_its_kl_divergence(calibrated, tmp_path, out, scheme):
     assert with_ldlq < 0.7 * without and verify(out, calibrated[1]).ok
 
 
+@pytest.mark.parametrize("scheme", ["toy", "tcq2"])
 @pytest.mark.parametrize("flags", [4, 6], ids=["data-free", "calibrated"])
-def test_it_resumes(calibrated, tmp_path, out, monkeypatch, flags):
-    job = *calibrated[:flags], "--scheme", "toy", "--device", "cpu", "--threads", 1, "--shard-size", "20kB", "--output"
+def test_it_resumes(calibrated, tmp_path, out, monkeypatch, flags, scheme):
+    job = *calibrated[:flags], "--scheme", scheme, "--device", "cpu", "--threads", 1, "--shard-size", "20kB", "--output"
     succeeds(*job, tmp_path / "expected")
     with monkeypatch.context() as patch:
         stop_after(patch, 18, KeyboardInterrupt)

@@ -20,7 +20,7 @@ def decoded(folder):
     return load(dequantize(folder, folder.with_name(f"{folder.name}-plain"), dtype="float32"))
 
 
-@pytest.mark.parametrize("scheme", ["rfa", "rfa_rot", "mxfp4_16", "nvfp4", "mxfp4", "rfi4"])
+@pytest.mark.parametrize("scheme", ["rfa", "rfa_rot", "mxfp4_16", "nvfp4", "mxfp4", "rfi4", "tcq4"])
 @pytest.mark.parametrize("cause", ["its neighbour", "its norm", "dead rows"])
 def test_estimated_importance_keeps_a_super_weight(tmp_path, scheme, cause):
     tensors, config = decoder(layers=1)

@@ -31,6 +31,10 @@ EXPECTED = {
     "rfi5": (5.25, 0.0017),
     "rfi6": (6.25, 0.0004),
     "rfi8": (8.25, 0.000026),
+    "tcq2": (2, 0.0715),
+    "tcq3": (3, 0.0182),
+    "tcq4": (4, 0.0046),
+    "tcq5": (5, 0.00122),
 }
 every_scheme = pytest.mark.parametrize("scheme", all_schemes(), ids=lambda scheme: scheme.name)
 
@@ -41,20 +45,22 @@ def encoded(scheme, weights):
 
 @every_scheme
 def test_size_and_gaussian_error(scheme):
-    weights = torch.randn(512, 4096) * 0.02
+    weights = torch.randn(*((512, 1024) if scheme.codec.slow else (512, 4096))) * 0.02
     tensors, row_errors = encoded(scheme, weights)
     bits, error = EXPECTED[scheme.name]
     assert {name: (t.dtype, t.shape) for name, t in tensors.items()} == {
         name: spec[:2] for name, spec in scheme.tensors(*weights.shape).items()
     }
-    assert sum(t.nbytes for t in tensors.values()) * 8 / weights.numel() == pytest.approx(bits, abs=0.04)
+    assert sum(t.nbytes for t in tensors.values()) * 8 / weights.numel() == pytest.approx(
+        bits, abs=0.07 if scheme.codec.slow else 0.04
+    )
     assert relative_error(scheme.decode(tensors), weights) == pytest.approx(error, rel=0.03)
     torch.testing.assert_close(row_errors, (scheme.decode(tensors) - weights).norm(dim=1), rtol=1e-3, atol=0)
 
 
 @every_scheme
 def test_a_description_decodes_alike(scheme):
-    tensors = encoded(scheme, torch.randn(4, 64)).tensors
+    tensors = encoded(scheme, torch.randn(4 * scheme.shape_multiple[0], 64)).tensors
     assert torch.equal(from_description("other", describe(scheme)).decode(tensors), scheme.decode(tensors))
 
 
@@ -62,7 +68,8 @@ def test_a_description_decodes_alike(scheme):
 @given(exponent=st.integers(-149, 14), zeros=st.sampled_from([0.0, 0.5, 1.0]), seed=st.integers(0, 99))
 def test_zeros_denormals_and_extreme_sizes_stay_finite(scheme, exponent, zeros, seed):
     draw = torch.Generator().manual_seed(seed)
-    weights = torch.randn(4, 128, generator=draw) * 2.0**exponent * (torch.rand(4, 128, generator=draw) >= zeros)
+    shape = scheme.shape_multiple if scheme.codec.slow else (4, 128)
+    weights = torch.randn(shape, generator=draw) * 2.0**exponent * (torch.rand(shape, generator=draw) >= zeros)
     decoded = scheme.decode(encoded(scheme, weights).tensors)
     assert decoded.isfinite().all()
     assert (decoded - weights).double().norm() <= 1.01 * weights.double().norm() + 1e-30
@@ -88,6 +95,26 @@ def test_mxfp4_16_is_table_times_scale_with_the_even_column_low():
     by_hand = torch.from_numpy(values * tensors["weight_scale"].float().numpy().repeat(16, 1))
     assert torch.equal(by_hand, get_scheme("mxfp4_16").decode(tensors))
     assert relative_error(by_hand, weights) < 0.006
+
+
+def test_tcq3_is_a_hash_of_each_window_between_two_rotations():
+    tensors = encoded(get_scheme("tcq3"), weights := torch.randn(64, 64)).tensors
+    description = describe(get_scheme("tcq3"))["codec"]
+    rows = [int.from_bytes(bytes(row), "little") for row in tensors["weight_packed"].tolist()]
+    values = np.zeros((64, 64))
+    for top, left in np.ndindex(4, 4):
+        ring = sum((rows[16 * top + row] >> 48 * left & 2**48 - 1) << 48 * row for row in range(16))
+        for row, column in np.ndindex(16, 16):
+            window = (ring | ring << 768) >> 3 * (16 * row + column) & 2 ** description["window"] - 1
+            hashed = (window * description["multiplier"] % 2**32).to_bytes(4)
+            values[16 * top + row, 16 * left + column] = (sum(hashed) + 3) // 4 - 128
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]) / 8
+    scale, inputs, outputs = (
+        tensors[f"weight_{name}"].float().numpy() for name in ("scale", "balance", "output_balance")
+    )
+    by_hand = torch.from_numpy(hadamard @ (values * scale) @ hadamard / inputs / outputs[:, None])
+    torch.testing.assert_close(get_scheme("tcq3").decode(tensors), by_hand.float())
+    assert relative_error(by_hand, weights) < 0.02
 
 
 def test_the_mxfp4_exponent_is_offset_once():

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from schemes import BlockScales, all_schemes, get_scheme
+from schemes import all_schemes, get_scheme
 from schemes.encoding import Statistics, encode, factorize
 from schemes.importance import balance_for
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
 searched = pytest.mark.parametrize(
-    "scheme", [s for s in all_schemes() if not isinstance(s.scales, BlockScales)], ids=lambda scheme: scheme.name
+    "scheme", [s for s in all_schemes() if s.codec.kind == "scalar"], ids=lambda scheme: scheme.name
 )
 fast = pytest.mark.parametrize(("backend", "device"), [("cpu", "cpu"), ("gpu", GPU)], ids=["numba", "triton"])
 
@@ -65,6 +65,12 @@ def test_ldlq_reaches_across_blocks_and_reports_its_error():
     assert output_error(error, hessian) < 0.4 * output_error(
         decoded(scheme, weights, Statistics(), "cpu") - weights, hessian
     )
+
+
+def test_ldlq_over_trellis_tiles_lowers_the_output_error():
+    scheme, weights, hessian = get_scheme("tcq3"), torch.randn(128, 192), correlated(192)
+    with_ldlq, without = (decoded(scheme, weights, Statistics(), "cpu", hessian=own) for own in (hessian, None))
+    assert output_error(with_ldlq - weights, hessian) < 0.5 * output_error(without - weights, hessian)
 
 
 def test_a_singular_hessian_falls_back_to_the_plain_search():

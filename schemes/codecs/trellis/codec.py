@@ -30,6 +30,7 @@ class TrellisCodec(Codec):
     multiplier: int
     kind = "trellis_byte_sum"
     tile = TILE, TILE
+    slow = True
 
     def __post_init__(self) -> None:
         if self.symbol_bits not in _SPREAD or not 12 <= self.window <= 14 or not 0 < self.multiplier < 2**32:
