@@ -1,4 +1,4 @@
-"""SIMD vectors of float32 or int32 for numba, which LLVM maps onto whatever vector unit the processor has."""
+"""SIMD vectors of float32 or unsigned integers for numba, which LLVM maps onto the processor's vector unit."""
 
 import operator
 from typing import Any
@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_INT = ir.IntType(32)
 
 
 def kernel(function: Any) -> Any:
@@ -32,7 +32,7 @@ class Lanes(types.Type):
 @register_model(Lanes)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
-        super().__init__(manager, kind, ir.VectorType(_FLOAT if kind.dtype == types.float32 else _INT, kind.width))
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.width))
 
 
 def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
@@ -71,7 +71,7 @@ def store(_typing: Any, array: Any, offset: Any, vector: Any) -> Any:
         value = arguments[2]
         if vector.dtype == types.float32 != array.dtype:
             value = builder.fptosi(value, ir.VectorType(_INT, vector.width))
-        if array.dtype.bitwidth < 32:
+        if array.dtype.bitwidth < vector.dtype.bitwidth:
             value = builder.trunc(value, ir.VectorType(ir.IntType(array.dtype.bitwidth), vector.width))
         builder.store(value, _address(context, builder, array, arguments[0], arguments[1], vector.width), align=1)
 
@@ -110,9 +110,10 @@ _define_operator(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
 _define_operator(operator.mul, ir.IRBuilder.fmul, ir.IRBuilder.mul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 _define_operator(operator.and_, None, ir.IRBuilder.and_)
+_define_operator(operator.rshift, None, ir.IRBuilder.lshr)
 # Where the first operand is NaN, these give the second.
 larger = _binary(_larger)
-smaller = _binary(_smaller, lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
+smaller = _binary(_smaller, lambda builder, a, b: builder.select(builder.icmp_unsigned("<", a, b), a, b))
 
 
 def _fold(builder: Any, vector: Any, emit: Any) -> Any:

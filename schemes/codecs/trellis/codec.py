@@ -13,7 +13,7 @@ from schemes.errors import SchemeError
 from schemes.packing import pack, unpack
 
 from .code import TILE, Code, from_rings, ring_values, to_rings
-from .reference import LARGEST_TARGET
+from .reference import GRAIN, LARGEST_TARGET
 
 # The values' standard deviation, and by bits how much wider than the weights' it should be.
 _DEVIATION, _SPREAD = 36.95, {2: 1.02, 3: 1.08, 4: 1.12, 5: 1.16}
@@ -57,10 +57,9 @@ class TrellisCodec(Codec):
 
     def encode(self, x: Tensor, hints: Hints) -> dict[str, Tensor]:
         stored, code = (hints.fixed or self.fixed(x, hints))["weight_scale"], self.code
-        # Targets are multiples of this, so that every squared error is one of the number of edges.
-        scale, grain = stored.float(), 1 << (code.bits + 1) // 2
+        scale = stored.float()
         levels = (x / scale).nan_to_num_(0.0).clamp_(-LARGEST_TARGET, LARGEST_TARGET)
-        targets = to_rings(levels.mul_(code.level / grain).round_().int().mul_(grain))
+        targets = to_rings(levels.mul_(code.level / GRAIN).round_().int().mul_(GRAIN))
         symbols = implementation(__package__, hints.backend).viterbi(code, targets)
         x -= from_rings(ring_values(code, symbols), len(x)) * scale
         return {"weight_packed": pack(from_rings(symbols, len(x)), code.bits), "weight_scale": stored}

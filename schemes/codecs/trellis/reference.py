@@ -11,6 +11,8 @@ from .code import RING, Code, values
 
 # Costs start at the lowest int32, which with targets up to LARGEST_TARGET values leaves room for any ring's.
 START, FORBIDDEN, LARGEST_TARGET = -(1 << 31), -(1 << 30), 120
+# Targets are multiples of this, so that every squared error is one of the number of edges. It adds 0.1% to the MSE.
+GRAIN = 8
 
 
 def _forward(targets: Tensor, table: Tensor, costs: Tensor) -> tuple[Tensor, list[Tensor]]:
