@@ -13,6 +13,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from schemes import all_schemes, get_scheme
 from schemes.codecs.scalar import gpu
+from schemes.codecs.trellis.gpu import viterbi
 from schemes.encoding import Statistics, encode
 from schemes.hadamard.gpu import rotate_
 from schemes.kernels import configs, dispatch, repack
@@ -82,4 +83,5 @@ gpu.pick_with_ldlq(torch.zeros(16, 16), torch.eye(16), torch.ones(16), rotated.v
 rotate_(torch.zeros(4, 64))
 for scheme in (rotated, get_scheme("rfi6"), get_scheme("mxfp4")):
     encode(scheme, torch.zeros(4, 64), Statistics(), backend="gpu")
+viterbi(get_scheme("tcq4").codec.code, torch.zeros(1, 256).int())
 print(json.dumps(compiled))
