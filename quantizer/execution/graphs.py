@@ -26,22 +26,27 @@ class _Graph:
     def __init__(self, work: Work, inputs: Mapping[Hashable, Tensor], owner: "GraphStream") -> None:
         self.inputs = {name: owner.buffer(name, tensor).copy_(tensor) for name, tensor in inputs.items()}
         self.graph, self.places, end = torch.cuda.CUDAGraph(), {}, 0
-        # A plain run first, which compiles the kernels.
-        for name, tensor in work(self.inputs).items():
+        # A plain run first, which compiles the kernels and gives the first results.
+        for name, tensor in (results := work(self.inputs)).items():
             self.places[name], end = slice(end, end + tensor.nbytes), end + math.ceil(tensor.nbytes / 16) * 16
         self.output = owner.buffer("output", torch.empty(end, dtype=torch.uint8, device="meta"))
+        self._gather(results)
+        del results
         with _capturing, torch.cuda.stream(owner.capture_stream):
             torch.cuda.empty_cache()
             self.graph.capture_begin(owner.pool, capture_error_mode="thread_local")
             try:
-                for name, tensor in work(self.inputs).items():
-                    self.output[self.places[name]].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+                self._gather(work(self.inputs))
             except BaseException:
                 # A pool whose only graph is dropped cannot be used again.
                 owner.pool = torch.cuda.graph_pool_handle()
                 raise
             finally:
                 self.graph.capture_end()
+
+    def _gather(self, results: Mapping[Hashable, Tensor]) -> None:
+        for name, tensor in results.items():
+            self.output[self.places[name]].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 class GraphStream:
@@ -83,14 +88,15 @@ class GraphStream:
         with self._lock:
             if (graph := self._graphs.pop(key, None)) is None:
                 graph = _Graph(work, inputs, self)
+            else:
+                # As few calls as can be: each releases the GIL.
+                torch._foreach_copy_(list(graph.inputs.values()), list(inputs.values()), non_blocking=True)
+                graph.graph.replay()
             self._graphs[key] = graph
             if len(self._graphs) > _MOST_GRAPHS:
                 self.stream.synchronize()
                 self._graphs.popitem(last=False)
             arena.reset()
             host, data = arena.take(torch.uint8, tuple(graph.output.shape))
-            # As few calls as can be: each releases the GIL.
-            torch._foreach_copy_(list(graph.inputs.values()), list(inputs.values()), non_blocking=True)
-            graph.graph.replay()
             host.copy_(graph.output)
         return {name: data[place] for name, place in graph.places.items()}
