@@ -36,6 +36,11 @@ def row_norms(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x * gain[:, None], dim=1) / gain
 
 
+def _row_power(x: Tensor, run: int) -> Tensor:
+    """Summed in float64, since a GPU adds a long row up in an order that depends on the number of rows."""
+    return torch.linalg.vector_norm(x.view(len(x), -1, run), dim=2).double().square().sum(1).float()
+
+
 def _backend_for(x: Tensor) -> Backend:
     return "gpu" if x.is_cuda else "cpu"
 
@@ -65,7 +70,7 @@ def encode(
     hints, vectors = Hints(importance, statistics.amax, {}, backend or _backend_for(x)), {}
     on_inputs, on_outputs = scheme.input_transform, scheme.output_transform
     if on_outputs:
-        vectors[OUTPUT_VECTOR] = on_outputs.fit(x.new_ones(len(x)), x.square().sum(1))
+        vectors[OUTPUT_VECTOR] = on_outputs.fit(x.new_ones(len(x)), _row_power(x, scheme.column_alignment))
         on_outputs.forward_(turned := x.T.contiguous(), vectors[OUTPUT_VECTOR], hints.backend)
         x.copy_(turned.T)
     if on_inputs:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from model_registry.kv_cache import Workload
 from quantizer import Options, plan, quantize, verify
 from quantizer.checkpoint.checkpoint import open_checkpoint
+from quantizer.core.errors import QuantizeError
 from quantizer.formats.statistics import Measurements
 from quantizer.model.model import read_model
 from quantizer.planning.fit.allocate import Offer, allocate, least_size
@@ -156,3 +157,10 @@ def test_the_allocation_fits_and_no_single_change_improves_it(menus, room):
         *(itertools.product([now], menu) for now, menu in zip(chosen, menus, strict=True))
     ):
         assert other.error >= now.error or other.size - now.size > spare
+
+
+def test_minimax_experts_in_trellis_codes_divide_over_eight_ranks(tmp_path):
+    source = full_size(tmp_path, "MiniMax-M2.7")
+    assert plan(source, "tcq2_s", options=Options(tp=8)).serve[-1].endswith("--tensor-parallel-size 8")
+    with pytest.raises(QuantizeError, match="tcq2 needs a multiple of 64"):
+        plan(source, "tcq2", options=Options(tp=16))

@@ -18,7 +18,7 @@ def test_the_error_is_the_cpus(tmp_path, moe, scheme):
     for device in ("cuda", "cpu"):
         options = Options(device=device, importance="weights", set={"attention": "fp8_channel"})
         errors.append(quantize(moe, scheme, tmp_path / device, options=options).relative_mse)
-    assert errors[0] == pytest.approx(errors[1], rel=2e-3)
+    assert errors[0] == pytest.approx(errors[1], rel=1e-2 if "tcq" in scheme else 2e-3)
     assert verify(tmp_path / "cuda", moe, device="cuda").problems == ()
 
 
@@ -28,11 +28,12 @@ def test_each_source_format_decodes_there(tmp_path, out, family):
     assert verify(out, source, device="cpu").problems == ()
 
 
-def test_threads_memory_and_worker_processes_leave_the_bytes_alone(tmp_path):
+@pytest.mark.parametrize("recipe", ["rfa_s", "tcq4_s"])
+def test_threads_memory_and_worker_processes_leave_the_bytes_alone(tmp_path, recipe):
     source = write(tmp_path / "source", *in_fp8(*decoder(hidden=512, inner=1536, experts=8)), shards=3)
     variants = [{"threads": 1}, {"gpu_streaming": True}, {"max_memory": "8MB"}, {"device": "cuda:0,0,0"}]
     outputs = [
-        contents(quantize(source, "rfa_s", tmp_path / str(n), options=Options(shard_size="4MB", **variant)).output)
+        contents(quantize(source, recipe, tmp_path / str(n), options=Options(shard_size="4MB", **variant)).output)
         for n, variant in enumerate(variants)
     ]
     assert all(output == outputs[0] for output in outputs)

@@ -96,3 +96,10 @@ def test_the_released_constructor_keeps_its_attributes():
     assert scheme.rotated is True and pickle.loads(pickle.dumps(scheme)) == scheme == get_scheme("rfa_rot")
     assert replace(scheme, rotated=False) == get_scheme("rfa") and get_scheme("rfa").rotated is False
     assert replace(scheme, values=Integers(5), scales=Int8Scales(32)) == get_scheme("rfi5")
+
+
+def test_a_long_trellis_run_on_a_cpu_is_announced(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr("quantizer.execution.launcher._SLOW_WEIGHTS_AN_HOUR", 196_608 // 3)
+    job = "--model", dense, "--device", "cpu", "--threads", 1, "--scheme"
+    told = ["roughly 3 hours" in succeeds(*job, name, "--output", tmp_path / name).stderr for name in ("tcq2", "rfa")]
+    assert told == [True, False]

@@ -51,7 +51,9 @@ class TrellisCodec(Codec):
         return from_rings(ring_values(self.code, to_rings(symbols)), len(symbols)) * tensors["weight_scale"].float()
 
     def fixed(self, x: Tensor, hints: Hints) -> dict[str, Tensor]:
-        runs = torch.linalg.vector_norm(x.view(len(x), -1, size := math.gcd(x.shape[1], _RUN)), dim=2) / size**0.5
+        size = math.gcd(x.shape[1], _RUN)
+        # In float64, so that the order in which a GPU adds them up does not show.
+        runs = torch.linalg.vector_norm(x.view(len(x), -1, size), dim=2).double() / size**0.5
         rms = torch.maximum(runs.square().mean(1, keepdim=True).sqrt(), runs.amax(1, keepdim=True) / _LOUDEST)
         return {"weight_scale": (rms * (_SPREAD[self.symbol_bits] / _DEVIATION)).bfloat16()}
 
