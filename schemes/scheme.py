@@ -12,8 +12,9 @@ from .codecs.fp8 import BlockScales, Float8, Fp8Codec
 from .codecs.scalar.codec import ScalarCodec, Search
 from .codecs.scalar.scales import GroupScales
 from .codecs.scalar.values import Integers, Table
+from .codecs.trellis.codec import TrellisCodec
 from .errors import SchemeError
-from .transforms import BalancedHadamard, Transform
+from .transforms import BalancedHadamard, SignedHadamard, Transform
 
 INPUT_VECTOR, OUTPUT_VECTOR = "weight_balance", "weight_output_balance"
 _ROTATED = BalancedHadamard()
@@ -120,5 +121,8 @@ class Scheme:
 
     @property
     def has_kernels(self) -> bool:
-        fused = (not self.input_transform or self.input_transform.in_kernels) and not self.output_transform
+        """They know each codec with its built-in transforms only."""
+        if isinstance(self.codec, TrellisCodec):
+            return type(self.input_transform) is type(self.output_transform) is SignedHadamard
+        fused = self.input_transform in (None, _ROTATED) and not self.output_transform
         return fused and self.codec.kernel_format is not None

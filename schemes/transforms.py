@@ -27,7 +27,6 @@ class Transform(ABC):
     kind: ClassVar[str]
     size: int
     dtype: ClassVar[torch.dtype] = torch.float16  # of the vector
-    in_kernels: ClassVar[bool] = False
 
     @abstractmethod
     def fit(self, importance: Tensor, power: Tensor) -> Tensor:
@@ -75,7 +74,6 @@ class BalancedHadamard(Transform):
 
     kind = "balanced_hadamard"
     size = ROTATION
-    in_kernels = True
 
     def fit(self, importance: Tensor, power: Tensor) -> Tensor:
         return balance_for(importance, power)

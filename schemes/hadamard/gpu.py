@@ -8,20 +8,28 @@ from .reference import ROTATION
 
 
 @triton.jit
-def hadamard32(x: tl.tensor) -> tl.tensor:
-    """The orthonormal Hadamard transform of each row of a float32 [rows, 32] tile."""
+def hadamard(x: tl.tensor) -> tl.tensor:
+    """The orthonormal Hadamard transform of each row of a float32 tile, which is 32 or 64 wide."""
     rows: tl.constexpr = x.shape[0]
-    for _ in tl.static_range(5):
-        even, odd = tl.split(tl.reshape(x, [rows, 16, 2]))
-        x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), [0, 2, 1]), [rows, 32])
-    return x * 32**-0.5
+    size: tl.constexpr = x.shape[1]
+    for _ in tl.static_range(5 if size == 32 else 6):
+        even, odd = tl.split(tl.reshape(x, [rows, size // 2, 2]))
+        x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), [0, 2, 1]), [rows, size])
+    return x * size**-0.5
+
+
+@triton.jit
+def hadamard64_matrix() -> tl.tensor:
+    """In float32. An entry's sign is the parity of the bits that its row and its column share."""
+    shared = tl.arange(0, 64)[:, None] & tl.arange(0, 64)[None, :]
+    return (0x3E000000 | 0x6996 >> ((shared ^ shared >> 4) & 15) << 31).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["total"])
 def _rotate_kernel(X: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     pointers = X + index.to(tl.int64) * 32 + tl.arange(0, 32)[None, :]
-    tl.store(pointers, hadamard32(tl.load(pointers, mask=index < total, other=0.0)), mask=index < total)
+    tl.store(pointers, hadamard(tl.load(pointers, mask=index < total, other=0.0)), mask=index < total)
 
 
 def rotate_(x: Tensor) -> None:

@@ -9,6 +9,7 @@ import torch
 from schemes.codecs.base import KernelFormat
 
 from .device import sm_count, vendor
+from .repack import TRELLIS
 
 MAX_SPLIT_K_TILES = 1024
 
@@ -28,6 +29,10 @@ class GemmConfig(NamedTuple):
         limits = zip(self[:5], (8, 16, 64, 1, 1), (128, 256, 512, 16, 8), strict=True)
         powers = all(low <= field <= high and field.bit_count() == 1 for field, low, high in limits)
         return self == DEQUANTIZE or (powers and 1 <= self.stages <= 8)
+
+    def fitted(self, format: KernelFormat) -> "GemmConfig":
+        """The epilogue rotates a trellis's outputs in runs of 64, so a tile must hold whole runs."""
+        return self._replace(block_n=64) if format.values == TRELLIS and 0 < self.block_n < 64 else self
 
 
 DEQUANTIZE = GemmConfig(0, 0, 0, 1, 0, 0)
@@ -81,8 +86,12 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
         return DEQUANTIZE
     block_m = problem.expert_block_m if problem.experts else min(max(problem.m, 8), 64)
     wide = problem.k % 256 == 0 and problem.format.bits <= 4
+    trellis = problem.format.values == TRELLIS
     if vendor != "nvidia" or dtype == torch.float32:
         config = GemmConfig(max(block_m, 16), *((32, 64) if vendor == "nvidia" else (64, 128)), 1, 4, 2)
+    elif trellis and block_m <= 16:
+        few = problem.experts and _tiles(problem, block_m, 64) < 4 * sms  # and no split-K to add warps
+        config = GemmConfig(block_m, 64, 128, 1, 4 if few else 2, 3)
     elif block_m == 16 and not problem.experts:
         config = GemmConfig(block_m, 128 if problem.n >= 96 * sms else 64, 256 if wide else 128, 1, 4, 3)
     elif block_m <= 16:
@@ -92,11 +101,13 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
         config = GemmConfig(32, 64, 128, 1, 4, 3)
     else:
         config = GemmConfig(block_m, 128 if _tiles(problem, block_m, 128) >= sms * 2 // 3 else 64, 128, 1, 4, 3)
+    config = config.fitted(problem.format)
     if problem.experts or problem.k <= (1024 if config.block_m <= 16 else 1536):
         return config
     tiles, split = _tiles(problem, config.block_m, config.block_n), 1
     # Enough programs to fill the SMs; the taller a tile, the more its partial sums cost.
     wanted = sms * {8: 3, 16: 1.4 if config.block_k == 256 else 3, 32: 1.5, 64: 1}[config.block_m]
+    wanted *= 2 if trellis and config.warps == 2 else 1  # Bound by arithmetic, it needs more warps to take turns.
     while tiles * split < wanted and problem.k >= 2 * split * config.block_k and split < 8:
         split *= 2
     return config._replace(split_k=split if tiles <= MAX_SPLIT_K_TILES else 1)
@@ -119,5 +130,5 @@ def neighbours(problem: Problem, config: GemmConfig) -> Iterator[GemmConfig]:
         changed += [config._replace(**{field: value}) for value in values if low <= value <= high]
     for other in changed if config.block_m else ():
         fits = other.split_k == 1 or _tiles(problem, other.block_m, other.block_n) <= MAX_SPLIT_K_TILES
-        if fits and other.block_n * other.block_k <= 16384 * other.warps:
+        if fits and other == other.fitted(problem.format) and other.block_n * other.block_k <= 16384 * other.warps:
             yield other

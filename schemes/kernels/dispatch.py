@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from schemes.backends import INTERPRETED
 
@@ -14,11 +15,14 @@ from .device import has_pdl, has_wgmma, vendor
 from .hopper import launchers as hopper
 from .hopper.configs import MAX_FUSED_ROTATION_M
 from .moe import Activation, Experts
-from .repack import PANEL_COLUMNS, Packed, in_panels
+from .repack import TRELLIS, Packed, panel_count
 from .triton.dequant import dequantize_kernel
 from .triton.gemm import gemm_kernel
 from .triton.inputs import input_kernel
 from .triton.routing import combine_kernel, route_kernel
+
+# For fewer rows, Triton uses the older MMA on Hopper too.
+_LEAST_WGMMA_M = 8 if TorchVersion(triton.__version__) >= "3.8" else 16
 
 
 class WeightLayout(NamedTuple):
@@ -43,8 +47,13 @@ class Routes(NamedTuple):
 
 def _layout(packed: Packed) -> WeightLayout:
     format, k, (_, n, words) = packed.format, packed.in_features, packed.codes.shape
-    panels = k // PANEL_COLUMNS if in_panels(format.bits, n, k) else 0
+    panels = panel_count(format, n, k)
     return WeightLayout(*format, k, panels, words, packed.scales.shape[2], vendor(packed.codes.device))
+
+
+def _weights(packed: Packed) -> tuple[Tensor | None, ...]:
+    output_balance = packed.output_balance if packed.output_balance.numel() else None
+    return packed.codes, packed.scales, packed.row_scales, output_balance
 
 
 def _pdl(x: Tensor, wanted: bool) -> dict[str, bool]:
@@ -57,18 +66,21 @@ def _mma_run(packed: Packed, config: GemmConfig, x: Tensor) -> int:
     bits = packed.format.bits
     if vendor(x.device) != "nvidia" or x.dtype == torch.float32 or bits == 16 or config.block_k % 128:
         return 0
-    if config.warps % 4 == 0 and config.block_n >= 64 and has_wgmma(x.device):
+    if config.warps % 4 == 0 and config.block_n >= 64 and config.block_m >= _LEAST_WGMMA_M and has_wgmma(x.device):
         return 2
+    if packed.format.values == TRELLIS:
+        return 4
     narrowest_plane = {2: 2, 3: 1, 4: 4, 5: 1, 6: 2, 8: 8}[bits]
     return max(4, 8 // min(narrowest_plane, packed.scales.itemsize))
 
 
 def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
-    """[B, N, K], still balanced and rotated."""
+    """[B, N, K], still balanced and rotated on the input side."""
     out = packed.row_scales.new_empty(*packed.row_scales.shape, packed.in_features, dtype=dtype)
-    rows, (block_n, block_k) = packed.row_scales.numel(), (256, 256) if INTERPRETED else (8, 512)
+    tile = (256, 256) if INTERPRETED else (64, 128) if packed.format.values == TRELLIS else (8, 512)
+    rows, (block_n, block_k) = packed.row_scales.numel(), tile
     launch = dequantize_kernel[(triton.cdiv(rows, block_n) * triton.cdiv(packed.in_features, block_k),)]
-    launch(packed.codes, packed.scales, packed.row_scales, out, rows, _layout(packed), block_n, block_k)
+    launch(*_weights(packed), out, rows, _layout(packed), block_n, block_k)
     return out
 
 
@@ -77,9 +89,10 @@ def _prepare_input(
 ) -> Tensor:
     """`gating` is for the experts' down GEMM: the activation, topk_ids, and the bank's slots."""
     (m, k), (activation, topk_ids, slots) = out.shape, gating or (None, None, None)
-    runs = min(triton.next_power_of_2(triton.cdiv(k, 32)), 8 if m <= 256 and not INTERPRETED else 32)
-    launch, balance = input_kernel[m, triton.cdiv(k, 32 * runs)], packed.balance if packed.rotated else None
-    launch(x, out, balance, topk_ids, slots, k, activation, runs, num_warps=1 if runs <= 8 else 4, **_pdl(x, pdl))
+    block = min(triton.next_power_of_2(max(k, 32)), 256 if m <= 256 and not INTERPRETED else 1024)
+    size, warps = 64 if packed.format.values == TRELLIS else 32, 1 if block <= 256 else 4
+    launch, balance = input_kernel[m, triton.cdiv(k, block)], packed.balance if packed.rotated else None
+    launch(x, out, balance, topk_ids, slots, k, activation, block // size, size, num_warps=warps, **_pdl(x, pdl))
     return out
 
 
@@ -97,12 +110,12 @@ def gemm(
     routes: Routes | None = None,
     slots: Tensor | None = None,
 ) -> Tensor:
-    m, n = out.shape
+    (m, n), config = out.shape, config.fitted(packed.format)
     tiles = (len(routes.experts) if routes else triton.cdiv(m, config.block_m)) * triton.cdiv(n, config.block_n)
     split_k = config.split_k if counters is not None and tiles <= MAX_SPLIT_K_TILES else 1
     partials = x.new_empty(tiles, split_k, config.block_m, config.block_n, dtype=torch.float32) if split_k > 1 else None
     gemm_kernel[tiles, 1, split_k](
-        x, *packed.tensors()[:3], bias, out, partials, counters if split_k > 1 else None, *(routes or (None, None)),
+        x, *_weights(packed), bias, out, partials, counters if split_k > 1 else None, *(routes or (None, None)),
         slots, m, n, m // len(x), _layout(packed), *config[:3], split_k, _mma_run(packed, config, x),
         num_warps=config.warps, num_stages=config.stages, **_pdl(x, slots is None),
     )  # fmt: skip

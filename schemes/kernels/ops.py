@@ -11,7 +11,7 @@ from .device import uses_triton
 from .moe import Activation, Experts, reference
 from .repack import PLAIN, Packed, scheme_of
 
-_PER_BANK = 5
+_PER_BANK = len(Packed._fields[2:]) + 1  # its tensors, and its slots
 _SEPARATOR = "|"
 
 

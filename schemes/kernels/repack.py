@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -11,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from schemes.codecs.base import KernelFormat
+from schemes.codecs.trellis.code import TILE
 from schemes.description import describe, from_description
 from schemes.packing import pack, unpack
-from schemes.scheme import INPUT_VECTOR, Scheme
+from schemes.scheme import INPUT_VECTOR, OUTPUT_VECTOR, Scheme
 
-PLAIN = "plain"
+PLAIN, TRELLIS = "plain", "trellis"
 # Rows and columns of a panel, whose codes, and whose scales, lie together in memory.
 PANEL_ROWS, PANEL_COLUMNS = 32, 256
 
@@ -29,9 +31,10 @@ class Packed(NamedTuple):
     scales: Tensor  # [B, N, groups], as stored
     row_scales: Tensor  # float32 [B, N]
     balance: Tensor  # float16 [B, K], or [1, K] if shared; empty if not rotated
+    output_balance: Tensor  # float16 [B, N]; empty but for a trellis, which is rotated on both sides
 
     def tensors(self) -> list[Tensor]:
-        return [self.codes, self.scales, self.row_scales, self.balance]
+        return [self.codes, self.scales, self.row_scales, self.balance, self.output_balance]
 
     @property
     def out_features(self) -> int:
@@ -61,8 +64,16 @@ def format_of(key: str) -> KernelFormat:
         return KernelFormat(PLAIN, 16, "none", 0, (0,))
     own = scheme_of(key).codec.kernel_format
     assert own is not None
+    if own.values == TRELLIS:  # The window and the multiplier; then `_factors`.
+        return own._replace(table=own.table + _factors(*own.table))
     # The entries plus 128, four to a word; then `_halves`.
     return own._replace(table=_in_words([entry + 128 for entry in own.table]) + _halves(own.table))
+
+
+def _factors(window: int, multiplier: int) -> tuple[int, ...]:
+    """Two whose product is the multiplier, modulo 2^32, and that need only 24-bit multiplies; else nothing."""
+    pairs = ((first, multiplier * pow(first, -1, 2**32) % 2**32) for first in range(1, 1 << 24 - window, 2))
+    return next((pair for pair in pairs if pair[1] < 1 << 24), ())
 
 
 def _in_words(entries: Sequence[int]) -> tuple[int, ...]:
@@ -97,9 +108,22 @@ def _planes(packed: Tensor, bits: int) -> Tensor:
     )
 
 
-def in_panels(bits: int, rows: int, columns: int) -> bool:
-    """A GEMM then reads long runs of memory, where rows would give it a few bytes of each."""
-    return bits == 4 and rows % PANEL_ROWS == columns % PANEL_COLUMNS == 0
+def panel_count(format: KernelFormat, rows: int, columns: int) -> int:
+    """Along K, or 0. With panels a GEMM reads long runs of memory, where rows would give it a few bytes of each."""
+    if format.values == TRELLIS:
+        return columns // math.gcd(columns, 128)
+    return columns // PANEL_COLUMNS if format.bits == 4 and rows % PANEL_ROWS == columns % PANEL_COLUMNS == 0 else 0
+
+
+def _trellis_planes(packed: Tensor, bits: int, panels: int) -> Tensor:
+    """Panels of one tile's height, each [bits, 16 rows, words].
+
+    A tile's row is `bits` half-words long. Plane p has the p-th of two neighbouring tiles in one word, so the bits
+    that a row's last windows take from the next row are one more load from the first plane.
+    """
+    halves = packed.contiguous().view(torch.int16)
+    cut = halves.view(-1, TILE, panels, halves.shape[2] // (panels * bits), bits)
+    return cut.permute(0, 2, 4, 1, 3).reshape(halves.shape).view(torch.int32)
 
 
 def _panels(tensor: Tensor, columns: int) -> Tensor:
@@ -110,13 +134,17 @@ def _panels(tensor: Tensor, columns: int) -> Tensor:
 def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int) -> Packed:
     """From a scheme's tensors by row, each with a leading axis of matrices. No scheme means plain floats."""
     codes = tensors[scheme.codes_suffix if scheme else "weight"]
-    balance = tensors.get(INPUT_VECTOR, codes.new_empty(0, dtype=torch.float16))
+    balances = [tensors.get(name, codes.new_empty(0, dtype=torch.float16)) for name in (INPUT_VECTOR, OUTPUT_VECTOR)]
     if scheme is None:
         row_scales = codes.new_ones(codes.shape[:2], dtype=torch.float32)
-        return Packed(PLAIN, columns, codes, row_scales[..., None], row_scales, balance)
+        return Packed(PLAIN, columns, codes, row_scales[..., None], row_scales, *balances)
     scales, row_scales = scheme.codec.kernel_scales(tensors)
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
-    codes = _planes(codes, scheme.codec.bits)
-    if in_panels(scheme.codec.bits, codes.shape[1], columns):
-        codes, scales = _panels(codes, columns), _panels(scales, columns)
-    return Packed(scheme_key(scheme), columns, codes.contiguous(), scales.contiguous(), row_scales, balance)
+    format = format_of(key := scheme_key(scheme))
+    panels = panel_count(format, codes.shape[1], columns)
+    if format.values == TRELLIS:
+        codes = _trellis_planes(codes, format.bits, panels)
+    else:
+        codes = _planes(codes, format.bits)
+        codes, scales = (_panels(codes, columns), _panels(scales, columns)) if panels else (codes, scales)
+    return Packed(key, columns, codes.contiguous(), scales.contiguous(), row_scales, *balances)

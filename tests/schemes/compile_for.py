@@ -28,6 +28,7 @@ TARGETS = {
     "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
 }
 TARGET, SHARED_MEMORY = TARGETS[sys.argv[1]]
+ALIKE = "tcq2", "tcq5"  # They take the same branches as tcq4 and tcq3.
 compiled = Counter()
 
 
@@ -54,7 +55,7 @@ def prepared(scheme, count, rows, columns):
 
 def linear(scheme, rows, dtype):
     x = torch.zeros(rows, 1024, dtype=dtype)
-    dispatch.linear(x, prepared(scheme, 1, 224, 1024), x[0, :224], split_k_counters(x.device))
+    dispatch.linear(x, prepared(scheme, 1, 192, 1024), x[0, :192], split_k_counters(x.device))
 
 
 def experts(scheme, tokens, activation):
@@ -68,7 +69,7 @@ JITFunction.run = compile_instead
 dispatch.vendor = configs.vendor = lambda device: {"hip": "amd", "cuda": "nvidia"}[TARGET.backend]
 dispatch.has_pdl = lambda device: TARGET.backend == "cuda"
 dispatch.has_wgmma = lambda device: True
-for scheme in {repack.format_of(repack.scheme_key(s)): s for s in all_schemes()}.values():
+for scheme in {repack.format_of(repack.scheme_key(s)): s for s in all_schemes() if s.name not in ALIKE}.values():
     linear(scheme, 1, torch.bfloat16)
     linear(scheme, 2048, torch.bfloat16)
 # The rest does not depend on the format's decoder, or on its search's constants.

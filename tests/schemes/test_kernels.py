@@ -6,24 +6,42 @@ import pytest
 import torch
 
 from schemes import BlockScales, Table, all_schemes, get_scheme
+from schemes.codecs.trellis.codec import TrellisCodec
 from schemes.encoding import Statistics, encode
 from schemes.kernels import dispatch, ops
 from schemes.kernels.configs import GemmConfig
 from schemes.nn import QuantizedLinear, Rows
+from schemes.transforms import BalancedHadamard, SignedHadamard
 from tests.support.checkpoints import relative_error
-from tests.support.kernels import ACTIVATIONS, DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, dequantized, exact
+from tests.support.kernels import (
+    ACTIVATIONS,
+    DEVICE,
+    DTYPES,
+    HALF,
+    ON_GPU,
+    TOLERANCE,
+    Layer,
+    bank,
+    dequantized,
+    exact,
+    rounded_up,
+)
 
 every_scheme = pytest.mark.parametrize("scheme", all_schemes(), ids=lambda scheme: scheme.name)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 def ragged_width(scheme):
-    return 203 if isinstance(scheme.scales, BlockScales) else 11 * scheme.column_alignment
+    return (
+        203
+        if isinstance(scheme.scales, BlockScales)
+        else (11 if scheme.column_alignment < 64 else 3) * scheme.column_alignment
+    )
 
 
 @every_scheme
 def test_dequantize(scheme):
-    packed, expected = bank(scheme, 2, 131, ragged_width(scheme), shared_balance=False)
+    packed, expected = bank(scheme, 2, rounded_up(131, scheme), ragged_width(scheme), shared_balance=False)
     for dtype in DTYPES:
         assert relative_error(dequantized(packed, dtype), expected) < TOLERANCE[dtype]
 
@@ -31,8 +49,8 @@ def test_dequantize(scheme):
 @every_scheme
 @every_dtype
 def test_linear_with_ragged_sizes_and_bias(scheme, dtype):
-    packed, (weight,) = bank(scheme, 1, 75, ragged_width(scheme))
-    bias, counters = torch.randn(75, device=DEVICE).to(dtype) * 0.1, ops.split_k_counters(DEVICE)
+    packed, (weight,) = bank(scheme, 1, rounded_up(75, scheme), ragged_width(scheme))
+    bias, counters = torch.randn(len(weight), device=DEVICE).to(dtype) * 0.1, ops.split_k_counters(DEVICE)
     for rows in (1, 16, 47, 300) if dtype == HALF else (3,):
         x = torch.randn(rows, packed.in_features, device=DEVICE).to(dtype)
         assert relative_error(ops.linear(x, packed, bias, counters), exact(x, weight, bias)) < TOLERANCE[dtype]
@@ -59,7 +77,7 @@ def test_other_tables_in_any_order(entries, dtype):
     )
 
 
-@pytest.mark.parametrize("name", ["rfa_rot", "mxfp4_16", "nvfp4", "rfi8", "fp8_channel"])
+@pytest.mark.parametrize("name", ["rfa_rot", "mxfp4_16", "nvfp4", "rfi8", "fp8_channel", "tcq4"])
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_huge_activations_do_not_overflow(name, dtype):
     packed, (weight,) = bank(get_scheme(name), 1, 64, 1024)
@@ -74,9 +92,10 @@ def test_huge_activations_do_not_overflow(name, dtype):
     [GemmConfig(8, 32, 128, 4, 2, 3), GemmConfig(16, 64, 256, 2, 2, 3), GemmConfig(16, 64, 128, 8, 4, 3)],
     ids=str,
 )
-def test_split_k_gemms_are_repeatable_and_reset_their_counters(config):
-    packed, (weight,) = bank(get_scheme("rfa"), 1, 200, 1408)
-    x, counters = torch.randn(5, 1408, device=DEVICE).to(HALF), ops.split_k_counters(DEVICE)
+@pytest.mark.parametrize(("name", "shape"), [("rfa", (200, 1408)), ("tcq3", (64, 384))])
+def test_split_k_gemms_are_repeatable_and_reset_their_counters(config, name, shape):
+    packed, (weight,) = bank(get_scheme(name), 1, *shape)
+    x, counters = torch.randn(5, shape[1], device=DEVICE).to(HALF), ops.split_k_counters(DEVICE)
     results = [dispatch.linear(x, packed, None, counters, config) for _ in range(200 if ON_GPU else 2)]
     assert relative_error(results[0], exact(x, weight)) < TOLERANCE[HALF]
     assert all(torch.equal(result, results[0]) for result in results) and not counters.any()
@@ -91,7 +110,7 @@ def test_inputs_may_be_batched_strided_or_empty():
 
 @every_scheme
 def test_routed_experts(scheme):
-    layer = Layer([scheme.name] * 3, HALF)
+    layer = Layer([scheme.name] * 3, HALF, *(64, 64) if scheme.output_transform else ())
     layer.check(layer(*(inputs := layer.inputs(5))), *inputs)
 
 
@@ -104,6 +123,32 @@ def test_mixed_experts_under_expert_parallelism(tokens, dtype):
     layer.check(layer(x, weights, topk_ids), x, weights, topk_ids)
 
 
+def test_trellis_experts_beside_others():
+    layer = Layer(["tcq2", "rfa_rot", "elsewhere", "tcq2", None], HALF, width=64, inner=64)
+    layer.check(layer(*(inputs := layer.inputs(1, top_k=5))), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tcq2", {"output_transform": None}),
+        ("tcq2", {"input_transform": BalancedHadamard()}),
+        ("rfa", {"input_transform": SignedHadamard()}),
+        ("tcq4", {"values": TrellisCodec(4, 13, 0xFEDCBA98)}),
+    ],
+)
+def test_variants_of_a_scheme_are_served_right(name, changes):
+    scheme = replace(get_scheme(name), **changes)
+    tensors = encode(scheme, torch.randn(64, 128), Statistics()).tensors
+    with DEVICE:
+        module = QuantizedLinear(scheme, 128, 64)
+    for suffix, tensor in tensors.items():
+        module.bank.load(0, suffix, tensor, (64, 128), [Rows(0, 0, 64)])
+    module.repack()
+    x = torch.randn(3, 128, device=DEVICE)
+    assert relative_error(module(x), exact(x, scheme.decode(tensors).to(DEVICE))) < TOLERANCE[x.dtype]
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_each_familys_activation(activation):
     layer = Layer(["rfa"] * 2, torch.float32, activation=activation)
@@ -114,23 +159,23 @@ def test_each_familys_activation(activation):
 @pytest.mark.parametrize("on_kernels", [True, False])
 def test_a_module_fuses_matrices_at_any_row(scheme, on_kernels, monkeypatch):
     monkeypatch.setattr("schemes.nn.uses_triton", lambda device: on_kernels)
-    columns, first = ragged_width(scheme), 0
+    columns, first, heights = ragged_width(scheme), 0, [rounded_up(rows, scheme) for rows in (130, 7)]
     with DEVICE:
-        module = QuantizedLinear(scheme, columns, 130 + 7)
-    parts = [encode(scheme, torch.randn(rows, columns) * rows, Statistics()).tensors for rows in (130, 7)]
-    for rows, tensors in zip((130, 7), parts, strict=True):
+        module = QuantizedLinear(scheme, columns, sum(heights))
+    parts = [encode(scheme, torch.randn(rows, columns) * rows, Statistics()).tensors for rows in heights]
+    for rows, tensors in zip(heights, parts, strict=True):
         for suffix, tensor in tensors.items():
             module.bank.load(0, suffix, tensor, (rows, columns), [Rows(0, first, rows)])
         first += rows
     module.repack()
     x, weight = torch.randn(3, columns, device=DEVICE), torch.cat([scheme.decode(t) for t in parts]).to(DEVICE)
-    for found, expected in zip(module(x).split(130, 1), exact(x, weight).split(130, 1), strict=True):
+    for found, expected in zip(module(x).split(heights, 1), exact(x, weight).split(heights, 1), strict=True):
         assert relative_error(found, expected) < TOLERANCE[torch.float32]
 
 
 def test_the_ops_compile_as_one_graph():
-    layer, counters = Layer(["rfa_rot"] * 2, HALF), ops.split_k_counters(DEVICE)
-    packed, _ = bank(get_scheme("rfa"), 1, 160, 160)
+    layer, counters = Layer(["rfa_rot", "tcq2"], HALF, width=64, inner=64), ops.split_k_counters(DEVICE)
+    packed, _ = bank(get_scheme("tcq2"), 1, 64, 64)
 
     def model(x, weights, topk_ids):
         return layer(ops.linear(x, packed, None, counters) * 2, weights, topk_ids)
@@ -160,7 +205,7 @@ def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["rfa_rot", "rfi5"])
+@pytest.mark.parametrize("name", ["rfa_rot", "rfi5", "tcq4"])
 def test_kernels_under_pdl_wait_for_their_inputs(name):
     """A chain of GEMMs in a graph, whose buffers are reused, against the same with a pause after each."""
     layer, counters = Layer([name] * 4, HALF, width=1024, inner=256), ops.split_k_counters(DEVICE)

@@ -1,14 +1,15 @@
 """Packed matrices and layers of experts, with what they should compute."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 
 from schemes import get_scheme
 from schemes.encoding import Statistics, encode
-from schemes.hadamard.reference import rotate
 from schemes.kernels import dispatch, ops
 from schemes.kernels.moe import Activation, Experts
-from schemes.kernels.repack import prepare
+from schemes.kernels.repack import prepare, scheme_of
 from schemes.nn import Bank, Rows
 from tests.support.checkpoints import relative_error
 
@@ -26,6 +27,11 @@ ACTIVATIONS = [
     Activation("gelu_tanh"),
     Activation("situ", 0.0, 4.0, 25.0),
 ]
+
+
+def rounded_up(size, *schemes):
+    """To whole runs of rows."""
+    return size + -size % math.lcm(*(scheme.shape_multiple[0] for scheme in schemes))
 
 
 def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True):
@@ -50,7 +56,8 @@ def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True)
 def dequantized(packed, dtype):
     """[B, N, K] through the kernel, as the scheme's `decode` gives it."""
     weights = dispatch.dequantize(packed, torch.float32 if packed.rotated else dtype)
-    return (rotate(weights) / packed.balance[:, None] if packed.rotated else weights).to(dtype)
+    transform = scheme_of(packed.scheme).input_transform
+    return (transform.inverse(weights, packed.balance[:, None]) if transform else weights).to(dtype)
 
 
 def exact(x, weight, bias=None):
@@ -61,6 +68,8 @@ class Layer:
     """Routed experts. `schemes` has one entry for each, and "elsewhere" for one that another rank holds."""
 
     def __init__(self, schemes, dtype, width=160, inner=96, activation=None):
+        known = [get_scheme(name) for name in set(schemes) - {"elsewhere", None}]
+        width, inner = (rounded_up(size, *known) for size in (width, inner))
         self.activation, self.dtype, self.width = activation or Activation(), dtype, width
         self.local = torch.tensor([-(name == "elsewhere") for name in schemes], dtype=torch.int32, device=DEVICE)
         self.banks, self.weights = ([], []), ({}, {})

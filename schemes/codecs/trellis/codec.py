@@ -71,4 +71,4 @@ class TrellisCodec(Codec):
         return KernelFormat("trellis", self.symbol_bits, "none", 0, (self.window, self.multiplier))
 
     def kernel_scales(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        return tensors["weight_scale"], tensors["weight_scale"][..., 0].float()
+        return tensors["weight_scale"][..., :0], tensors["weight_scale"][..., 0].float()

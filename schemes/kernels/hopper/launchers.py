@@ -11,7 +11,7 @@ from torch import Tensor
 from schemes.codecs.base import KernelFormat
 from schemes.kernels.device import has_wgmma, sm_count, vendor
 from schemes.kernels.moe import Activation, Experts
-from schemes.kernels.repack import PANEL_ROWS, Packed, in_panels
+from schemes.kernels.repack import PANEL_ROWS, Packed, panel_count
 
 from . import configs, runtime
 from .configs import Config, PrefillConfig, scale_bytes
@@ -68,7 +68,7 @@ def _kernel(
         "bfloat16": int(dtype == torch.bfloat16),
         "scales": f"scales_{format.scales}",
         "group": format.group,
-        "panels": int(in_panels(format.bits, PANEL_ROWS, k)),
+        "panels": int(panel_count(format, PANEL_ROWS, k) > 0),
         "scale_alignment": math.gcd(scale_bytes(format), scale_bytes(format, k)),
         "shape": f'"m64n{config.block_m}k16"',
         "operands": f'"{{{",".join(operands[:count])}}}, {{{",".join(operands[count:-1])}}}, {operands[-1]}"',

@@ -3,21 +3,33 @@
 import triton
 import triton.language as tl
 
+from schemes.hadamard.gpu import hadamard, hadamard64_matrix
 from schemes.kernels.repack import PANEL_ROWS
 
 from .lookup import BFLOAT16_SHRINK, interleave, nibbles, nibbles_on_nvidia, small_table
+from .trellis import TRELLIS_SHRINK, ring_starts, trellis_tile
 
 _PANEL_ROWS = tl.constexpr(PANEL_ROWS)
 
 
 @triton.jit
-def row_starts(Base: tl.tensor, row: tl.tensor, LENGTH: tl.constexpr, PANELS: tl.constexpr) -> tl.tensor:
+def _starts(Base: tl.tensor, row: tl.tensor, LENGTH: tl.constexpr, PANELS: tl.constexpr) -> tl.tensor:
     """PANELS is how many lie side by side, or 0 if whole rows follow each other."""
     if PANELS == 0:
         offset = row * LENGTH
     else:
         offset = row // _PANEL_ROWS * (_PANEL_ROWS * LENGTH) + row % _PANEL_ROWS * (LENGTH // PANELS)
     return Base + offset
+
+
+@triton.jit
+def row_starts(Codes: tl.tensor, Scales: tl.tensor, row: tl.tensor, W: tl.constexpr) -> tl.tuple:
+    """The two pointers for each row that `weight_tile` reads from."""
+    if W.kind == "trellis":
+        starts = ring_starts(Codes, row, W)
+    else:
+        starts = _starts(Codes, row, W.words, W.panels), _starts(Scales, row, W.groups, W.panels)
+    return starts
 
 
 @triton.jit
@@ -91,12 +103,15 @@ def _scales(rows: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.const
 
 @triton.jit
 def weight_tile(
-    codes: tl.tensor, scales: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
+    starts: tl.tuple, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """[BLOCK_N, BLOCK_K] of the rows at these pointers, still to be multiplied by `load_row_scales`."""
+    """[BLOCK_N, BLOCK_K] of the rows at `row_starts`, still to be multiplied by `load_row_scales`."""
     if W.kind == "plain":
-        tile = _load(codes, step * BLOCK_K, BLOCK_K, W.k, W.panels)
+        tile = _load(starts[0], step * BLOCK_K, BLOCK_K, W.k, W.panels)
+    elif W.kind == "trellis":
+        tile = trellis_tile(starts[0], starts[1], step, W, BLOCK_K, DTYPE)
     else:
+        codes, scales = starts
         LOW: tl.constexpr = 8 if W.bits == 8 else 4 if W.bits >= 4 else 2
         low = _octets(codes, step, LOW, W, BLOCK_K)
         scale = 1.0 if W.scales == "none" else _scales(scales, step, W, BLOCK_K)
@@ -117,7 +132,21 @@ def load_row_scales(pointers: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -
     scales = tl.load(pointers)
     if len(W.table) > 4 and W.vendor == "nvidia" and tl.bfloat16 == DTYPE:
         scales *= BFLOAT16_SHRINK
+    if W.kind == "trellis" and W.vendor == "nvidia" and tl.bfloat16 == DTYPE:
+        scales *= TRELLIS_SHRINK
     return scales
+
+
+@triton.jit
+def rotate_outputs(tile: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Each run of 64 along the rows of a float32 tile."""
+    runs = tl.reshape(tile, [tile.shape[0] * tile.shape[1] // 64, 64])
+    if W.vendor == "none" or tl.float32 == DTYPE:
+        runs = hadamard(runs)
+    else:  # Two MMAs keep 16 bits, and cost less than butterflies across warps.
+        matrix, high = hadamard64_matrix().to(tl.bfloat16, "rtz"), runs.to(tl.bfloat16)
+        runs = tl.dot(high, matrix, tl.dot((runs - high.to(tl.float32)).to(tl.bfloat16), matrix))
+    return tl.reshape(runs, tile.shape)
 
 
 @triton.jit
@@ -125,6 +154,7 @@ def dequantize_kernel(
     Codes: tl.tensor,  # [B * N, words]
     Scales: tl.tensor,  # [B * N, groups]
     RowScales: tl.tensor,  # [B * N]
+    OutputBalance: tl.tensor,  # [B * N], or None
     Out: tl.tensor,  # [B * N, K]
     rows: tl.tensor,  # B * N
     W: tl.constexpr,
@@ -134,9 +164,19 @@ def dequantize_kernel(
     steps: tl.constexpr = (W.k + BLOCK_K - 1) // BLOCK_K
     dtype: tl.constexpr = Out.dtype.element_ty
     step = tl.program_id(0) % steps
-    row = tl.minimum(tl.program_id(0) // steps * BLOCK_N + tl.arange(0, BLOCK_N), rows - 1).to(tl.int64)
-    code_rows, scale_rows = row_starts(Codes, row, W.words, W.panels), row_starts(Scales, row, W.groups, W.panels)
-    tile = weight_tile(code_rows, scale_rows, step, W, BLOCK_K, dtype)
-    tile = tile.to(tl.float32) * load_row_scales(RowScales + row, W, dtype)[:, None]
+    out_row = tl.program_id(0) // steps * BLOCK_N + tl.arange(0, BLOCK_N)
+    row = tl.minimum(out_row, rows - 1).to(tl.int64)
+    starts = row_starts(Codes, Scales, row, W)
+    if OutputBalance is not None and W.vendor != "none" and tl.float32 != dtype:
+        # A trellis's values and scales are exact in bfloat16, so one MMA scales and rotates a run of rows.
+        matrix = hadamard64_matrix() * load_row_scales(RowScales + row, W, tl.bfloat16)[None, :]
+        tile = tl.dot(matrix.to(tl.bfloat16, "rtz"), weight_tile(starts, step, W, BLOCK_K, tl.bfloat16))
+    else:
+        tile = weight_tile(starts, step, W, BLOCK_K, dtype).to(tl.float32)
+        tile *= load_row_scales(RowScales + row, W, dtype)[:, None]
+        if OutputBalance is not None:
+            tile = tl.trans(rotate_outputs(tl.trans(tile), W, dtype))
+    if OutputBalance is not None:
+        tile *= (1 / tl.load(OutputBalance + row).to(tl.float32))[:, None]
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    tl.store(Out + row[:, None] * W.k + column, tile.to(dtype), mask=column < W.k)
+    tl.store(Out + row[:, None] * W.k + column, tile.to(dtype), mask=(out_row < rows)[:, None] & (column < W.k))

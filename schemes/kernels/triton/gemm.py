@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .dequant import load_row_scales, row_starts, weight_tile
+from .dequant import load_row_scales, rotate_outputs, row_starts, weight_tile
 from .pdl import pdl_wait
 
 
@@ -17,6 +17,8 @@ def _mma_order(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     if RUN > 0:
         rows: tl.constexpr = tile.shape[0]
         columns: tl.constexpr = tile.shape[1]
+        if RUN == 4:  # One MMA takes the same pair of two runs: let those be neighbours.
+            tile = tl.permute(tl.reshape(tile, [rows, columns // 8, 2, 2, 2]), [0, 1, 3, 2, 4])
         dealt = tl.permute(tl.reshape(tile, [rows, columns // 128, 4, 32 // RUN, RUN]), [0, 1, 3, 2, 4])
         if RUN == 8:  # One MMA takes the first and third pair of a run: let those be neighbours.
             dealt = tl.permute(tl.reshape(dealt, [rows, columns // 8, 2, 2, 2]), [0, 1, 3, 2, 4])
@@ -49,6 +51,7 @@ def gemm_kernel(
     Codes: tl.tensor,  # [B, N, words]
     Scales: tl.tensor,  # [B, N, groups]
     RowScales: tl.tensor,  # [B, N]
+    OutputBalance: tl.tensor,  # [B, N], or None
     Bias: tl.tensor,  # [N]
     Out: tl.tensor,  # [M, N]
     Partials: tl.tensor,  # [tiles, SPLIT_K, BLOCK_M, BLOCK_N]
@@ -85,7 +88,7 @@ def gemm_kernel(
         weight_row += slot.to(tl.int64) * N
     used = (out_row >= 0) & (out_row < m)
     x_rows = X + (out_row // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
-    codes, scales = row_starts(Codes, weight_row, W.words, W.panels), row_starts(Scales, weight_row, W.groups, W.panels)
+    starts = row_starts(Codes, Scales, weight_row, W)
 
     steps: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     share: tl.constexpr = (steps + SPLIT_K - 1) // SPLIT_K
@@ -94,7 +97,7 @@ def gemm_kernel(
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         x_tile = x_rows + column
         x = tl.load(x_tile, mask=used[:, None] if K % BLOCK_K == 0 else used[:, None] & (column < K), other=0.0)
-        w = weight_tile(codes, scales, step, W, BLOCK_K, dtype)
+        w = weight_tile(starts, step, W, BLOCK_K, dtype)
         # Weights first: the MMA wants that operand's registers interleaved, which dequantizing does for free.
         acc = tl.dot(_mma_order(w, RUN), tl.trans(_mma_order(x, RUN)), acc, input_precision="ieee")
     acc = tl.trans(acc)
@@ -104,6 +107,8 @@ def gemm_kernel(
         if last == 0:
             return
     acc *= load_row_scales(RowScales + weight_row, W, dtype)[None, :]
+    if OutputBalance is not None:
+        acc = rotate_outputs(acc, W, dtype) * (1 / tl.load(OutputBalance + weight_row).to(tl.float32))[None, :]
     if Bias is not None:
         acc += tl.load(Bias + weight_row).to(tl.float32)[None, :]
     pointers = Out + out_row.to(tl.int64)[:, None] * N + out_column[None, :]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from schemes.hadamard.gpu import hadamard32
+from schemes.hadamard.gpu import hadamard
 
 from .pdl import pdl_wait
 
@@ -43,11 +43,12 @@ def input_kernel(
     K: tl.constexpr,
     ACT: tl.constexpr,  # an Activation, or None
     RUNS: tl.constexpr,
+    ROTATION: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One row a program. With `Slots`, a row is an expert's: it has its own balance, or belongs to another bank."""
     row = tl.program_id(0).to(tl.int64)
-    column = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * 32 + tl.arange(0, 32)[None, :]
+    column = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * ROTATION + tl.arange(0, ROTATION)[None, :]
     inside, slot = column < K, 0
     pdl_wait(PDL, True)
     if Slots is not None:
@@ -62,5 +63,5 @@ def input_kernel(
         up = tl.load(X + row * 2 * K + K + column, mask=inside, other=0.0).to(tl.float32)
         x = _gated(gate, up, ACT)
     if Balance is not None:
-        x = hadamard32(x / tl.load(Balance + slot * K + column, mask=inside, other=1.0).to(tl.float32))
+        x = hadamard(x / tl.load(Balance + slot * K + column, mask=inside, other=1.0).to(tl.float32))
     tl.store(Out + row * K + column, x.to(Out.dtype.element_ty), mask=inside)
