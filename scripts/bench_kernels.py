@@ -5,6 +5,7 @@ python -m scripts.bench_kernels [large] [shapes] [experts]
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib.util import find_spec
 
 import click
 import torch
@@ -18,11 +19,13 @@ from schemes import get_scheme
 from schemes.kernels import ops
 from schemes.kernels.configs import use_tuned
 from schemes.kernels.moe import Activation, Experts
+from schemes.kernels.repack import prepare
 
 from .generated import EXPERTS, HIDDEN, INNER, TOP
 
 GPU = torch.device("cuda")
 LARGE = 16384, 8192
+SCHEMES = "mxfp4_16", "rfa", "rfa_rot", "tcq2", "tcq3", "tcq4", "tcq5"
 # N, K, and which of the two tensor parallelism cuts.
 SHAPES = {
     "M2.7": [(8192, 3072, 0), (3072, 6144, 1)],
@@ -54,7 +57,8 @@ def bfloat16(n: int, k: int) -> Side:
 
 
 def ours(name: str, n: int, k: int) -> Side:
-    matrices = matrices_in(random_packed(get_scheme(name), _copies(n, k, 4.5), n, k, GPU))
+    scheme = get_scheme(name)
+    matrices = matrices_in(random_packed(scheme, _copies(n, k, scheme.nominal_bits), n, k, GPU))
     counters = ops.split_k_counters(GPU)
     return lambda x: [partial(ops.linear, x, packed, None, counters) for packed in matrices * (1 + 8 // len(matrices))]
 
@@ -92,9 +96,9 @@ def large(tune: bool) -> Iterator[str]:
         sides["Humming int4"] = humming(*LARGE)
     except ImportError:
         yield "Humming is not installed, so it is left out"
-    for name in ("mxfp4_16", "rfa") if tune else ():
+    for name in SCHEMES if tune else ():
         _tune(Shape(get_scheme(name), *LARGE), 16)
-    sides |= {name: ours(name, *LARGE) for name in ("mxfp4_16", "rfa", "rfa_rot")}
+    sides |= {name: ours(name, *LARGE) for name in SCHEMES}
     for m in (1, 16, 64, 2048):
         times = microseconds(*(side(_random(m, LARGE[1])) for side in sides.values()))
         yield f"{m} tokens: {_speedups(sides, times, times[0])}"
@@ -142,18 +146,23 @@ def _vllm_gemms(x: Tensor, routes: list[tuple[Tensor, Tensor]], weights: tuple[T
 def experts(tune: bool) -> Iterator[str]:
     sizes = (2 * INNER, HIDDEN), (HIDDEN, INNER)
     plain, slots = (_random(EXPERTS, *sizes[0]), _random(EXPERTS, *sizes[1])), torch.arange(EXPERTS, device=GPU).int()
-    layers = {}
-    for name in ("mxfp4_16", "rfa", "rfa_rot"):
-        for is_down, size in enumerate(sizes) if tune and name != "rfa_rot" else ():
+    layers, has_vllm = {}, find_spec("vllm") is not None
+    if not has_vllm:
+        yield "vLLM is not installed, so the baseline is our own whole layer on bfloat16 weights"
+        gate_up, down = ([(prepare(None, {"weight": weight}, weight.shape[2]), slots)] for weight in plain)
+        layers["bfloat16"] = Experts(gate_up, down, slots, Activation())
+    for name in SCHEMES:
+        for is_down, size in enumerate(sizes) if tune else ():
             _tune(Shape(get_scheme(name), *size, EXPERTS, EXPERTS, TOP, bool(is_down)), 128)
         gate_up, down = ([(random_packed(get_scheme(name), EXPERTS, *size, GPU), slots)] for size in sizes)
         layers[name] = Experts(gate_up, down, slots, Activation())
     for tokens in (1, 16, 128, 2048):
         x, tops = _random(tokens, HIDDEN), [torch.rand(tokens, EXPERTS, device=GPU).topk(TOP) for _ in range(8)]
         routes = [(top.values, top.indices.int()) for top in tops]
-        mine: list[Calls] = [[partial(ops.routed_experts, x, *r, layer) for r in routes] for layer in layers.values()]
-        theirs, *times = microseconds(_vllm_gemms(x, routes, plain), *mine)
-        yield f"{tokens} tokens: vLLM bfloat16 {theirs:.1f} us, {_speedups(layers, times, theirs)}"
+        sides = {"vLLM bfloat16": _vllm_gemms(x, routes, plain)} if has_vllm else {}
+        sides |= {name: [partial(ops.routed_experts, x, *r, layer) for r in routes] for name, layer in layers.items()}
+        times = microseconds(*sides.values())
+        yield f"{tokens} tokens: {_speedups(sides, times, times[0])}"
 
 
 PARTS = {"large": large, "shapes": shapes, "experts": experts}
