@@ -42,9 +42,9 @@ def qwen(tmp_path_factory):
 def every_scheme(tmp_path_factory):
     """Each scheme in a column-cut and a row-cut linear layer and in experts, several to a layer."""
     folder = tmp_path_factory.mktemp("mixed")
-    source = tiny(folder / "source", "Qwen3MoeForCausalLM", num_hidden_layers=16, mlp_only_layers=list(range(12)))
-    chosen = in_turn(f"*.layers.{layer}.*" for layer in range(16))
-    chosen |= in_turn(f"*.layers.{layer}.*experts.{expert}.*" for layer in range(12, 16) for expert in range(4))
+    source = tiny(folder / "source", "Qwen3MoeForCausalLM", num_hidden_layers=20, mlp_only_layers=list(range(15)))
+    chosen = in_turn(f"*.layers.{layer}.*" for layer in range(20))
+    chosen |= in_turn(f"*.layers.{layer}.*experts.{expert}.*" for layer in range(15, 20) for expert in range(4))
     return quantize(source, "rfa", folder / "output", options=Options(set=chosen, importance="weights")).output
 
 
@@ -81,6 +81,17 @@ def test_an_fp8_minimax_through_the_triton_kernels_with_its_tuning(vllm, minimax
     with closing(Vllm(out.parent, TRITON_INTERPRET="1")) as interpreted:
         assert interpreted.gaps(out).max() < TOLERANCE
         assert interpreted.last["tuned"] > 0
+
+
+@cpu_only
+def test_trellis_schemes_through_the_triton_kernels_on_two_ranks(vllm, tmp_path, out):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 1, "mlp_only_layers": []}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    source, chosen = tiny(tmp_path / "source", "Qwen3MoeForCausalLM", **sizes, **heads), {"attention": "tcq3"}
+    quantize(source, "tcq2", out, options=Options(set=chosen | {"*.experts.1.*": "rfa_rot"}))
+    with closing(Vllm(out.parent, TRITON_INTERPRET="1")) as interpreted:
+        for expert_parallel in (False, True):
+            assert interpreted.gaps(out, **TWO_RANKS, enable_expert_parallel=expert_parallel).max() < TOLERANCE
 
 
 @cpu_only
