@@ -159,10 +159,16 @@ def test_with_cuda_graphs(vllm, tmp_path, out, architecture, dtype, tolerance):
     """In bfloat16 a token may choose another expert, so the mean gap counts."""
     routed = "M2" in architecture
     quantize(
-        tiny(tmp_path / "source", architecture, fp8=routed, intermediate_size=256 if routed else 4096),
+        tiny(
+            tmp_path / "source",
+            architecture,
+            fp8=routed,
+            intermediate_size=256 if routed else 4096,
+            num_hidden_layers=3,
+        ),
         "rfa_m",
         out,
-        options=Options(set={"*.layers.1.*": "mxfp4_16"}),
+        options=Options(set={"*.layers.1.*": "mxfp4_16", "*.layers.2.*": "tcq4", "*.layers.2.*.o_proj": "tcq3"}),
     )
     if dtype == "bfloat16":
         succeeds("tune", "--model", out, "--max-tokens", 1)
