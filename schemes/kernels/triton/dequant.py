@@ -166,17 +166,11 @@ def dequantize_kernel(
     step = tl.program_id(0) % steps
     out_row = tl.program_id(0) // steps * BLOCK_N + tl.arange(0, BLOCK_N)
     row = tl.minimum(out_row, rows - 1).to(tl.int64)
-    starts = row_starts(Codes, Scales, row, W)
-    if OutputBalance is not None and W.vendor != "none" and tl.float32 != dtype:
-        # A trellis's values and scales are exact in bfloat16, so one MMA scales and rotates a run of rows.
-        matrix = hadamard64_matrix() * load_row_scales(RowScales + row, W, tl.bfloat16)[None, :]
-        tile = tl.dot(matrix.to(tl.bfloat16, "rtz"), weight_tile(starts, step, W, BLOCK_K, tl.bfloat16))
-    else:
-        tile = weight_tile(starts, step, W, BLOCK_K, dtype).to(tl.float32)
-        tile *= load_row_scales(RowScales + row, W, dtype)[:, None]
-        if OutputBalance is not None:
-            tile = tl.trans(rotate_outputs(tl.trans(tile), W, dtype))
+    tile = weight_tile(row_starts(Codes, Scales, row, W), step, W, BLOCK_K, dtype).to(tl.float32)
+    tile *= load_row_scales(RowScales + row, W, dtype)[:, None]
     if OutputBalance is not None:
+        # Butterflies: Triton 3.6 fails to compile an MMA whose second operand is decoded here.
+        tile = tl.trans(rotate_outputs(tl.trans(tile), W, tl.float32))
         tile *= (1 / tl.load(OutputBalance + row).to(tl.float32))[:, None]
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(Out + row[:, None] * W.k + column, tile.to(dtype), mask=(out_row < rows)[:, None] & (column < W.k))
