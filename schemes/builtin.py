@@ -70,8 +70,6 @@ def _tcq(bits: int, window: int, multiplier: int) -> Scheme:
 
 
 BUILT_IN = (
-    # The multipliers were searched for the least error on Gaussian weights.
-    *itertools.starmap(_tcq, [(2, 12, 0x9691514D), (3, 13, 0x97AFE92F), (4, 14, 0x8D8C2CA9), (5, 14, 0x3E1F7832)]),
     *(FP8_BLOCK, FP8_CHANNEL, MXFP4, NVFP4, MXFP4_16, RFA),
     *map(_rotated, (MXFP4, MXFP4_16, RFA)),
     # Rotated weights are nearly Gaussian, so these were fitted to Gaussian ones: the tables by alternating the
@@ -90,4 +88,6 @@ BUILT_IN = (
     _rfi(Integers(5), Search(steps=(0, -4, -2, 2, 4, 6, 8, 11)), "integers"),
     _rfi(Integers(6), Search(steps=(0, -2, -1, 1, 2, 3, 4, 5)), "integers"),
     _rfi(Integers(8), Search(steps=(0, 1, 2, 3, 4)), "integers"),
+    # The multipliers were searched for the least error on Gaussian weights.
+    *itertools.starmap(_tcq, [(2, 12, 0x9691514D), (3, 13, 0x97AFE92F), (4, 14, 0x8D8C2CA9), (5, 14, 0x3E1F7832)]),
 )

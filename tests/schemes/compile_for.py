@@ -54,8 +54,9 @@ def prepared(scheme, count, rows, columns):
 
 
 def linear(scheme, rows, dtype):
-    x = torch.zeros(rows, 1024, dtype=dtype)
-    dispatch.linear(x, prepared(scheme, 1, 192, 1024), x[0, :192], split_k_counters(x.device))
+    columns = 1088 if scheme.output_transform else 1024  # Ragged tiles compile differently there.
+    x = torch.zeros(rows, columns, dtype=dtype)
+    dispatch.linear(x, prepared(scheme, 1, 192, columns), x[0, :192], split_k_counters(x.device))
 
 
 def experts(scheme, tokens, activation):

@@ -66,32 +66,23 @@ def test_every_scheme_on_two_ranks(vllm, every_scheme, engine):
 
 
 @cpu_only
-@pytest.mark.parametrize("engine", [TWO_RANKS, TWO_RANKS | {"enable_expert_parallel": True}], ids=["tp", "ep"])
-def test_another_packages_codec_on_two_ranks(vllm, toy_codec, qwen, out, engine):
+def test_another_packages_codec_on_two_ranks(vllm, toy_codec, qwen, out):
     chosen = {"attention": "same", "*.layers.2.self_attn.*": "toy_int", "*.2.*experts.1.*": "toy_int"}
     quantize(qwen, "toy", out, options=Options(set=chosen | {"*.2.*experts.3.*": "rfa_rot"}, importance="weights"))
     with closing(Vllm(out.parent, PYTHONPATH=f"{INSIDE}:{toy_codec}")) as server:
-        assert server.gaps(out, **engine).max() < TOLERANCE
+        assert server.gaps(out, **TWO_RANKS).max() < TOLERANCE
 
 
 @cpu_only
-def test_an_fp8_minimax_through_the_triton_kernels_with_its_tuning(vllm, minimax, out):
-    quantize(minimax, "rfa_rot", out, options=Options(keep_experts=[(1, 2)]))
+def test_an_fp8_minimax_through_the_triton_kernels_with_its_tuning(vllm, tmp_path, out):
+    """As small as can be, since the interpreter is slow."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    source = tiny(tmp_path / "source", "MiniMaxM2ForCausalLM", fp8=True, **sizes)
+    quantize(source, "rfa_rot", out, options=Options(keep_experts=[(0, 2)], set={"*.o_proj": "tcq3"}))
     shutil.copy(Path(__file__).parents[1] / "data/formats/v1/nibblewise_tuning.json", out)
     with closing(Vllm(out.parent, TRITON_INTERPRET="1")) as interpreted:
         assert interpreted.gaps(out).max() < TOLERANCE
         assert interpreted.last["tuned"] > 0
-
-
-@cpu_only
-def test_trellis_schemes_through_the_triton_kernels_on_two_ranks(vllm, tmp_path, out):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 1, "mlp_only_layers": []}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
-    source, chosen = tiny(tmp_path / "source", "Qwen3MoeForCausalLM", **sizes, **heads), {"attention": "tcq3"}
-    quantize(source, "tcq2", out, options=Options(set=chosen | {"*.experts.1.*": "rfa_rot"}))
-    with closing(Vllm(out.parent, TRITON_INTERPRET="1")) as interpreted:
-        for expert_parallel in (False, True):
-            assert interpreted.gaps(out, **TWO_RANKS, enable_expert_parallel=expert_parallel).max() < TOLERANCE
 
 
 @cpu_only

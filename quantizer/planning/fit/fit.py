@@ -46,7 +46,8 @@ def fit(
     if not free:
         raise QuantizeError("the flags leave no matrix to choose a scheme for; drop some --set or --exclude")
     fixed = {g: assignment.stored[g] for g in sorted(set(model.groups) - set(free), key=lambda group: group.name)}
-    schemes = [with_codebook(s, options.codebook) for s in all_schemes() if layout.serves(s) and s.has_kernels]
+    fast = [scheme for scheme in all_schemes() if scheme.has_kernels and not scheme.codec.slow]
+    schemes = [with_codebook(scheme, options.codebook) for scheme in fast if layout.serves(scheme)]
     if isinstance(goal, OnCards) and not layout.needs_plugin:
         schemes = [scheme for scheme in schemes if scheme.name in goal.cards.stock_schemes[layout.name]]
 
