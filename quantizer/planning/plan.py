@@ -45,7 +45,7 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
         layout = layout_to_fit(model, name, recipe.roles.values())
         kept = dict.fromkeys(groups_of(model, supers) if layout.needs_plugin else ())
         pinned, sensitivity = {*selection.pinned, *by_hand, *kept}, measured.sensitivity if measured else {}
-        assignment, fitted = fit(model, assignment.requesting(kept), pinned, layout, options, sensitivity)
+        assignment, fitted = fit(model, assignment.requesting(kept), pinned, layout, recipe, options, sensitivity)
         name = layout.name
     elif not any(assignment.requested.values()):
         cause = f" ({notes[-1]})" if notes else ""

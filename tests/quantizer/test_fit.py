@@ -102,8 +102,16 @@ def test_bits_go_where_the_sensitivity_is_and_flags_hold(dense, tmp_path):
     report = plan(dense, options=Options(target_bits=5, statistics=tmp_path / "saved", set={"attention": "keep"}))
     chosen = [role for role in report.roles if role.role == "dense_mlp"]
     assert 4.7 < sum(role.output_bytes for role in chosen) * 8 / sum(role.weights for role in chosen) <= 5
-    assert [report.tensors[f"model.layers.{n}.mlp.up_proj.weight"].scheme for n in range(2)] == ["rfi3", "rfi6"]
+    assert [report.tensors[f"model.layers.{n}.mlp.up_proj.weight"].scheme for n in range(2)] == ["tcq3", "rfi6"]
     assert {role.scheme for role in report.roles if role.role == "attention"} == {"keep"}
+
+
+def test_trellis_codes_are_chosen_unless_a_scalar_scheme_is_named(dense):
+    def chosen(scheme):
+        return {role.scheme for role in plan(dense, scheme, options=Options(target_bits=3.5)).roles} - {"keep"}
+
+    assert chosen(None) == chosen("tcq3") and "tcq3" in chosen(None) and not chosen(None) & {"rfi2", "rfi3"}
+    assert all(name.startswith("rf") for name in chosen("rfa_rot"))
 
 
 def test_an_expert_that_matters_far_more_gets_its_own_scheme(tmp_path):

@@ -9,9 +9,9 @@ from model_registry import ranges
 from quantizer.core import Options, QuantizeError
 from quantizer.layouts import Layout
 from quantizer.model import Assignment, Group, Model, Schemes, Splits
-from schemes import all_schemes
+from schemes import Scheme, all_schemes, get_scheme
 
-from ..recipes import with_codebook
+from ..recipes import Recipe, with_codebook
 from .allocate import Offer, allocate, least_size
 from .cards import Cards, parse_cards
 from .goals import Goal, TargetBits, TargetSize
@@ -37,6 +37,7 @@ def fit(
     assignment: Assignment,
     pinned: Collection[Group],
     layout: Layout,
+    recipe: Recipe,
     options: Options,
     sensitivity: Mapping[str, float],
 ) -> tuple[Assignment, Fit]:
@@ -46,8 +47,7 @@ def fit(
     if not free:
         raise QuantizeError("the flags leave no matrix to choose a scheme for; drop some --set or --exclude")
     fixed = {g: assignment.stored[g] for g in sorted(set(model.groups) - set(free), key=lambda group: group.name)}
-    fast = [scheme for scheme in all_schemes() if scheme.has_kernels and not scheme.codec.slow]
-    schemes = [with_codebook(scheme, options.codebook) for scheme in fast if layout.serves(scheme)]
+    schemes = [with_codebook(scheme, options.codebook) for scheme in _candidates(recipe) if layout.serves(scheme)]
     if isinstance(goal, OnCards) and not layout.needs_plugin:
         schemes = [scheme for scheme in schemes if scheme.name in goal.cards.stock_schemes[layout.name]]
 
@@ -92,6 +92,12 @@ def fit(
     memory["usable"] = int(goal.cards.memory * goal.usable)
     flags, notes = tuple(goal.serve_flags()), notes + goal.kv_cache.doubts()
     return assignment, Fit(allocation, memory, flags, goal.cards.number, goal.expert_parallel, tuple(notes))
+
+
+def _candidates(recipe: Recipe) -> list[Scheme]:
+    """Whoever names a scheme that is quick to encode gets no slow ones."""
+    slow = not recipe.roles or any(get_scheme(name).codec.slow for name in recipe.roles.values())
+    return [scheme for scheme in all_schemes() if scheme.has_kernels and (slow or not scheme.codec.slow)]
 
 
 def _goal_of(model: Model, options: Options, layout: Layout) -> Goal:

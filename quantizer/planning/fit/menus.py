@@ -27,7 +27,7 @@ Item = list[Group]
 
 @cache
 def typical_error(scheme: Scheme) -> float:
-    weights = torch.randn(128, 512, generator=torch.Generator().manual_seed(0))
+    weights = torch.randn(*((64, 128) if scheme.codec.slow else (128, 512)), generator=torch.Generator().manual_seed(0))
     errors = encode(scheme, weights.clone(), Statistics(), backend="reference").row_errors
     return float(f"{errors.square().sum() / weights.square().sum():.2g}") * (
         1 if scheme.input_transform else _UNROTATED
