@@ -11,6 +11,8 @@ from .codecs.base import Codec, Hints
 
 _LAZY_COLUMNS = 256  # that take the residuals of all earlier ones in one GEMM
 _SIMD_ROWS = 16
+# Two-sided LDLQ knows the outputs' Hessian in blocks of so many rows, and rounds so many of each block at a time.
+OUTPUT_BLOCK, _OUTPUT_STEP = 64, 16
 
 
 class BlockLDL(NamedTuple):
@@ -57,3 +59,31 @@ def ldlq(codec: Codec, x: Tensor, ldl: BlockLDL, hints: Hints) -> dict[str, Tens
     x.copy_(work[ldl.order.argsort()].T[:rows])
     tensors = quantizer.tensors(ldl.order)
     return {suffix: tensors[suffix][: spec.shape[0]] for suffix, spec in codec.tensors(rows, columns).items()}
+
+
+def has_two_sided(codec: Codec) -> bool:
+    return _OUTPUT_STEP % codec.tile[0] == 0
+
+
+def two_sided_ldlq(codec: Codec, x: Tensor, ldl: BlockLDL, output_hessian: Tensor, hints: Hints) -> dict[str, Tensor]:
+    """Later rows make up for earlier ones too (YAQA: Tseng et al., 2025). The outputs' Hessian is [N / 64, 64, 64]."""
+    inverse, blocks, parts = output_hessian.double().inverse(), x.view(-1, OUTPUT_BLOCK, x.shape[1]), []
+    for first in range(0, OUTPUT_BLOCK, _OUTPUT_STEP):
+        own = slice(first, first + _OUTPUT_STEP)
+        feedback = torch.linalg.solve(inverse[:, :first, :first], inverse[:, :first, own]).float()
+        best_residual = feedback.mT @ blocks[:, :first]
+        rows = (blocks[:, own] - best_residual).flatten(0, 1)
+        parts.append(ldlq(codec, rows, ldl, hints))
+        blocks[:, own] = rows.view_as(best_residual) + best_residual
+
+    def interleaved(suffix: str) -> Tensor:
+        return torch.stack([part[suffix].unflatten(0, (len(blocks), -1)) for part in parts], 1).flatten(0, 2)
+
+    specs = codec.tensors(*x.shape)
+    return {suffix: interleaved(suffix) if spec.row_span else parts[0][suffix] for suffix, spec in specs.items()}
+
+
+def residual_mixing(ldl: BlockLDL) -> Tensor:
+    """[K, K]: how much of each rounding's own error ends up in each column."""
+    identity = torch.eye(len(ldl.order), device=ldl.order.device)
+    return torch.linalg.solve_triangular(ldl.between, identity, upper=True, unitriangular=True)[:, ldl.order.argsort()]

@@ -49,10 +49,20 @@ class Transform(ABC):
     def inverse_(self, x: Tensor, vector: Tensor, backend: Backend) -> None:
         x.copy_(self.inverse(x, vector))
 
-    def _blocks(self, apply: Callable[[Tensor, Tensor], Tensor], vector: Tensor) -> Tensor:
+    def _blocks(self, apply: Callable[[Tensor, Tensor], Tensor], vector: Tensor, size: int | None = None) -> Tensor:
         """[runs, size, size]: the blocks on the diagonal of the map's matrix."""
-        units = torch.eye(self.size, device=vector.device).repeat(1, len(vector) // self.size)
-        return apply(units, vector).unflatten(1, (-1, self.size)).transpose(0, 1)
+        size = size or self.size
+        units = torch.eye(size, device=vector.device).repeat(1, len(vector) // size)
+        return apply(units, vector).unflatten(1, (-1, size)).transpose(0, 1)
+
+    def error_gain(self, vector: Tensor) -> Tensor:
+        """[F]: each feature's squared error, for each unit of it in what the codec stores."""
+        return self._blocks(self.inverse, vector).square().sum(1).flatten()
+
+    def hessian_blocks(self, blocks: Tensor, vector: Tensor) -> Tensor:
+        """Of the transformed features, from the blocks [F / B, B, B] on a Hessian's diagonal. B holds whole runs."""
+        inverse = self._blocks(self.inverse, vector, blocks.shape[1])
+        return inverse @ blocks @ inverse.mT
 
     def hints(self, hints: Hints, vector: Tensor) -> Hints:
         """For the transformed weights."""

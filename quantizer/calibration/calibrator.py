@@ -2,26 +2,37 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from quantizer.core import Options, QuantizeError, allocates, calibrates, write_durably
+from quantizer.checkpoint import Reader
+from quantizer.core import Options, QuantizeError, allocates, calibrates, log, write_durably
 from quantizer.core.devices import device_kind, parse_devices
-from quantizer.execution import Unit
+from quantizer.execution import Scheduler, Unit
 from quantizer.formats import Measurements, digest, read_measurements
-from quantizer.layerwise import Runner, choose_dtype
+from quantizer.layerwise import Runner
 from quantizer.model import Model
 from quantizer.planning import Plan
 from quantizer.writer import Staging
 
+from .backlog import Backlog
+from .backward import backward
+from .cost import calibration_dtype, rounds_with_ldlq
+from .gradients import GradientSums, watching_gradients
 from .imatrix import read_imatrix
 from .importance import measure_importance
-from .second_pass import with_hessians
-from .sensitivity import measure_sensitivity
+from .probe import Probe, groups_by_layer
+from .quick import quick_pass
+from .sensitivity import Sensitivity
+from .sequential import sequential_pass
 from .tokens import calibration_sample
+
+_GRADIENTS, _DONE = "gradients", "done"
+_FEW_SEQUENCES = 16  # enough for the sensitivities alone
 
 
 def _load(path: Path, model: Model) -> Measurements:
@@ -45,7 +56,7 @@ class Calibrator:
     """Whatever can go wrong does so when it is made, before the output is touched."""
 
     def __init__(self, model: Model, options: Options, output: Path) -> None:
-        self._model, self._allocates = model, allocates(options)
+        self._model, self._allocates, self._quick = model, allocates(options), options.quick
         self._saved = path = Path(os.path.realpath(options.save_statistics)) if options.save_statistics else None
         if path and (path.is_relative_to(os.path.realpath(output)) or not path.parent.is_dir()):
             raise QuantizeError(f"--save-statistics {path} must lie in an existing folder outside the output")
@@ -56,28 +67,70 @@ class Calibrator:
         checkpoint, device = model.checkpoint, parse_devices(options.device)[0]
         sample = calibration_sample(checkpoint.store, options.calibrate_text)
         self._sequences, self._text = sample.sequences, sample.sequences[: sample.natural]
-        self._runner = Runner(checkpoint, device, choose_dtype(checkpoint, device, None), options.progress)
+        self.tokens, dtype = self._text.numel(), calibration_dtype(checkpoint, device, options.quick)
+        self._runner = Runner(checkpoint, device, dtype, options.progress)
         # What the output's bytes depend on, beyond those of an uncalibrated run.
         threads = torch.get_num_threads() if device.type == "cpu" else None
         self.identity = {
             "the calibration text or the tokenizer of the source": digest(sample.sequences.tolist()),
-            "the calibration's device or OMP_NUM_THREADS": digest([device_kind(str(device)), threads]),
+            "the calibration's device or OMP_NUM_THREADS": digest([device_kind(str(device)), threads, str(dtype)]),
             "the version of torch or transformers": digest([version("torch"), version("transformers")]),
         }
 
-    def measure(self, staging: Staging) -> Measurements:
-        """The first pass, unless an interrupted run has left its result."""
-        kept = staging.work / "statistics.safetensors"
-        if not kept.exists() or (self._saved and not _load(kept, self._model).sensitivity):
-            measured = measure_importance(self._runner, self._model, self._sequences)
-            if self._saved or self._allocates:
-                sensitivity = measure_sensitivity(self._runner, self._model, self._text, measured.importance)
-                measured = replace(measured, sensitivity=sensitivity)
+    def measure(self, staging: Staging, plan: Plan) -> Measurements:
+        """The passes before the last, except those whose results were given, or left by an interrupted run."""
+        kept, gradients = staging.work / "statistics.safetensors", staging.work / _GRADIENTS
+        sensitive = not plan.measured and bool(self._saved or self._allocates)
+        weighted = not self._quick and (self._allocates or rounds_with_ldlq(plan))
+        names = [*["importance"] * (not plan.measured), *["forward", "gradients"] * (sensitive or weighted), "rounding"]
+        self._labels = {name: f"pass {n} of {len(names)}, {name}" for n, name in enumerate(names, 1)}
+        if not plan.measured and not kept.exists():
+            measured = measure_importance(self._runner, self._model, self._sequences, self._labels["importance"])
             staging.begin()
             write_durably(kept, measured.to_bytes())
+        measured = plan.measured or _load(kept, self._model)
+        if (weighted and not (gradients / _DONE).exists()) or (sensitive and not measured.sensitivity):
+            gradients.mkdir(exist_ok=True)
+            found = self._backward(staging, gradients if weighted else None, measured if sensitive else None)
+            staging.begin()
+            if sensitive:
+                write_durably(kept, replace(measured, sensitivity=found).to_bytes())
+            write_durably(gradients / _DONE, b"")
         if self._saved:
             write_durably(self._saved, kept.read_bytes())
-        return _load(kept, self._model)
+        return plan.measured or _load(kept, self._model)
 
-    def with_hessians(self, plan: Plan, units: list[Unit]) -> Iterator[list[Unit]]:
-        return with_hessians(self._runner, plan, self._text, units)
+    def _backward(self, staging: Staging, gradients: Path | None, measured: Measurements | None) -> dict[str, float]:
+        """Saves each layer's gradients if it has a folder, and returns the sensitivities if it has the importance."""
+        text = self._text if gradients else self._text[:: max(1, len(self._text) // _FEW_SEQUENCES)][:_FEW_SEQUENCES]
+        runner, groups, found = self._runner, groups_by_layer(self._model), dict[str, float]()
+        labels = self._labels["forward"], self._labels["gradients"]
+        with closing(backward(runner, text, staging.work / "activations", labels)) as layers:
+            for layer in layers:
+                sums, sensitivity = GradientSums(), Sensitivity(measured.importance if measured else {})
+                watchers = [sensitivity.add, *([sums.add] if gradients else [])]
+                probe = Probe(runner.skeleton, layer.module, groups[layer.number])
+                try:
+                    with watching_gradients(probe, watchers, sums.add_mixture):
+                        layer.run()
+                except (NotImplementedError, RuntimeError) as error:
+                    cause = str(error).partition("\n")[0]
+                    log.warning(
+                        f"there are no gradients up to layer {layer.number}, so its tokens count alike: {cause}"
+                    )
+                    break
+                found |= sensitivity.by_name(text.numel())
+                if gradients:
+                    sums.save(gradients / str(layer.number))
+        return found
+
+    def waves(self, scheduler: Scheduler, staging: Staging, least_rows: int) -> Iterator[list[Unit]]:
+        """Every pending unit once: first those that LDLQ does not concern, then the others layer by layer."""
+        runner, label = self._runner, self._labels["rounding"]
+        backlog = Backlog(self._model, scheduler, Reader(self._model.checkpoint.paths(), runner.skeleton.device))
+        yield backlog.without_ldlq()
+        if backlog.waiting and self._quick:
+            yield from quick_pass(runner, self._text, backlog, label)
+        elif backlog.waiting:
+            yield from sequential_pass(runner, self._text, backlog, label, staging.work / _GRADIENTS, least_rows)
+        yield backlog.rest()

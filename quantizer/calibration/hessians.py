@@ -1,4 +1,4 @@
-"""One layer's Hessians: sums of x x^T over the inputs. They are too large to keep, so each is used and dropped."""
+"""One layer's plain Hessians: sums of x x^T over the inputs. Each is too large to keep, so it is used and dropped."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,13 +12,13 @@ from quantizer.model import Group
 
 from .probe import Probe
 
-_EXPERT_TOKENS = 4096  # those with the largest routing weights
+EXPERT_TOKENS = 4096  # those that matter most
 # Heavy, because the text that a model meets is never the text that it was calibrated on.
 _DAMPING, _EXPERT_DAMPING, _DOWN_DAMPING = 0.3, 0.65, 1.0
-_DIAGONAL_SHARE, _LAYER_SHARE = 0.15, 0.35
+_DIAGONAL_SHARE, LAYER_SHARE = 0.15, 0.35
 
 
-def _shrunk(hessian: Tensor, tokens: int, prior: Tensor, least: float) -> Tensor:
+def shrunk(hessian: Tensor, tokens: int, prior: Tensor, least: float) -> Tensor:
     """With few tokens for its width, the estimate fades into the prior: a matrix, or else a diagonal."""
     share = least + (1 - least) * len(hessian) / (len(hessian) + 2 * tokens)
     hessian = hessian * ((1 - share) / hessian.diagonal().mean().clamp(min=1e-30))
@@ -26,7 +26,7 @@ def _shrunk(hessian: Tensor, tokens: int, prior: Tensor, least: float) -> Tensor
     return hessian
 
 
-def _damped(hessian: Tensor, tokens: int, damping: float) -> Tensor:
+def damped(hessian: Tensor, tokens: int, damping: float) -> Tensor:
     """Alike for every column. A quiet one would otherwise be given huge errors, and spoil its group's scale."""
     diagonal = hessian.diagonal()
     typical = torch.maximum(diagonal.median(), 1e-4 * diagonal.mean()).clamp(min=1e-30)
@@ -39,7 +39,7 @@ def _of_down(inner: Tensor, routing: Tensor) -> Tensor | None:
     if not len(inner):
         return None
     x = inner * (routing / inner.norm(dim=1, keepdim=True).clamp(min=1e-20)).abs().sqrt()
-    return _damped(x.T @ x, len(x), _DOWN_DAMPING)
+    return damped(x.T @ x, len(x), _DOWN_DAMPING)
 
 
 class Hessians:
@@ -64,17 +64,17 @@ class Hessians:
         """[K, K], up to a factor. `importance` [K] has a mean of 1."""
         if group in self._sums:
             count = self._tokens[group]
-            return _damped(_shrunk(self._sums.pop(group), count, importance, _DIAGONAL_SHARE), count, _DAMPING)
+            return damped(shrunk(self._sums.pop(group), count, importance, _DIAGONAL_SHARE), count, _DAMPING)
         if (expert := group.target.expert) is None or not self._routed:
             return None
         inputs, experts, weights = self._all_routed
         tokens, slots = experts.eq(expert).nonzero(as_tuple=True)
         routing, order = weights[tokens, slots].float().sort(descending=True, stable=True)
-        x, routing = inputs[tokens[order[:_EXPERT_TOKENS]]], routing[:_EXPERT_TOKENS, None]
+        x, routing = inputs[tokens[order[:EXPERT_TOKENS]]], routing[:EXPERT_TOKENS, None]
         if not group.shares_layer_input:
             return _of_down(self._probe.inner(F.linear(x, self._probe.experts.gate_up_proj[expert])).float(), routing)
         x = x * routing
-        return _damped(_shrunk(x.T @ x, len(x), self._layer_hessian, _LAYER_SHARE), len(inputs), _EXPERT_DAMPING)
+        return damped(shrunk(x.T @ x, len(x), self._layer_hessian, LAYER_SHARE), len(inputs), _EXPERT_DAMPING)
 
     @cached_property
     def _all_routed(self) -> tuple[Tensor, ...]:

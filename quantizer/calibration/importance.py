@@ -67,10 +67,10 @@ def expert_importance(groups: list[Group], powers: Tensor, tokens: list[float]) 
     return found
 
 
-def measure_importance(runner: Runner, model: Model, sequences: Tensor) -> Measurements:
+def measure_importance(runner: Runner, model: Model, sequences: Tensor, label: str) -> Measurements:
     """Every token counts, the first of a sequence too: its huge activations are what must not be disturbed."""
     importance, expert_amax, groups = dict[str, Tensor](), {}, groups_by_layer(model)
-    with closing(runner.layers(sequences, "measuring")) as layers:
+    with closing(runner.layers(sequences, label)) as layers:
         for layer in layers:
             sums = _Sums(Probe(runner.skeleton, layer.module, groups[layer.number]))
             with sums.probe.watching(sums.linear, sums.expert):

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from quantizer.checkpoint import Reader
 from quantizer.core import QuantizeError
 from quantizer.layerwise import Skeleton, replaced_forward
 from quantizer.model import Group, Model
@@ -47,13 +48,35 @@ class Probe:
     def inner(self, gate_up: Tensor) -> Tensor:
         return getattr(self.experts, "_apply_gate", partial(_gated, self.experts))(gate_up)
 
+    def weights(self, group: Group, reader: Reader) -> list[Tensor] | None:
+        """Each matrix's part of the loaded parameters. None if transformers holds the rows in another order."""
+        if (expert := group.target.expert) is None:
+            held = [linear.weight.data for linear in self.linears[group]]
+        else:
+            held = [(self.experts.gate_up_proj if group.shares_layer_input else self.experts.down_proj).data[expert]]
+        rows = [matrix.rows for matrix in group.matrices]
+        views = list(held[0].split(rows)) if len(held) == 1 and len(held[0]) == sum(rows) else held
+        if [view.shape for view in views] != [(count, group.columns) for count in rows]:
+            return None
+        samples = (reader.rows(matrix, 1, 2) for matrix in group.matrices)
+        return views if all(v[1:2].equal(row.to(v.dtype)) for v, row in zip(views, samples, strict=True)) else None
+
     @contextmanager
     def watching(
         self,
         on_linear: Callable[[Group, nn.Linear, Tensor, Tensor], None],
         on_expert: Callable[[Visit], None] | None = None,
         on_routing: Callable[[Tensor, Tensor, Tensor], None] | None = None,
+        on_mixture: Callable[[Tensor], None] | None = None,
     ) -> Iterator[None]:
+        """`on_routing` gets what goes into the experts, and `on_mixture` the weighted sum of their outputs."""
+
+        def run_experts(*args: Tensor, **kwargs: Tensor) -> Tensor:
+            mixture = self._run_experts(on_expert, on_routing, *args, **kwargs)
+            if on_mixture:
+                on_mixture(mixture)
+            return mixture
+
         def hook(group: Group, module: nn.Linear, args: tuple[Tensor, ...], output: Tensor) -> None:
             on_linear(group, module, args[0].flatten(0, -2), output)
 
@@ -63,7 +86,7 @@ class Probe:
                     stack.callback(linear.register_forward_hook(partial(hook, group)).remove)
             if self.experts is not None:
                 self._check_experts()
-                stack.enter_context(replaced_forward(self.experts, partial(self._run_experts, on_expert, on_routing)))
+                stack.enter_context(replaced_forward(self.experts, run_experts))
             yield
 
     def _run_experts(

@@ -15,6 +15,7 @@ def report_json(report: Report) -> dict[str, Any]:
         **vars(report),
         "output": str(report.output),
         "roles": [asdict(role) | {"bits_per_weight": role.bits_per_weight} for role in report.roles],
+        "calibration": report.calibration and asdict(report.calibration),
         "tensors": {name: as_dict(choice) for name, choice in report.tensors.items()},
     }
 
@@ -54,6 +55,7 @@ def report_text(report: Report, dry_run: bool) -> str:
             f"{report.bits_per_weight:.2f} bits per weight{total}",
             *worst_lines(report.worst),
             *_fit_lines(report),
+            *([f"The {report.calibration}."] if report.calibration else []),
             *(f"Skipped, as {reason}: {some(files, 20)}" for reason, files in skipped.items()),
             f"{report.tensor_parallel}.",
             "\nTo serve it:",

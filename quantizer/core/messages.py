@@ -26,6 +26,10 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} h" if seconds >= 5400 else f"{max(1, round(seconds / 60))} min"
+
+
 def ungrouped(text: str) -> str:
     """Without the separators of `100,000`. Those of `1,5` and `0,500` may be decimal commas, so they stay."""
     return re.sub(r"^[1-9]\d{0,2}(?:[,_ ]\d{3})+(?!\d)", lambda number: re.sub(r"\D", "", number[0]), text)

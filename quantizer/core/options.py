@@ -24,6 +24,7 @@ class Options:
     # What is measured first.
     calibrate: bool = False
     calibrate_text: str | Path | None = None
+    quick: bool = False
     statistics: str | Path | None = None
     save_statistics: str | Path | None = None
     imatrix: str | Path | None = None

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from .messages import duration, size
+
 
 class TensorChoice(NamedTuple):
     role: str
@@ -27,6 +29,23 @@ class RoleSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CalibrationCost:
+    """A rough estimate: on this machine's cores, and on one data-centre GPU."""
+
+    cpu_seconds: int
+    gpu_seconds: int
+    cpu_bytes: int
+    gpu_bytes: int
+    disk_bytes: int  # for a while, beside the output
+
+    def __str__(self) -> str:
+        return (
+            f"calibration takes roughly {duration(self.gpu_seconds)} and {size(self.gpu_bytes)} on a data-centre GPU, "
+            f"or {duration(self.cpu_seconds)} and {size(self.cpu_bytes)} on this CPU"
+        ) + (f"; up to {size(self.disk_bytes)} of activations wait on disk" if self.disk_bytes else "")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """A plan, or a finished run. Sizes count tensor bytes, without file headers."""
 
@@ -46,6 +65,7 @@ class Report:
     memory_per_card: Mapping[str, int]  # with --fit: the bytes of weights, kv_cache and overhead, and the usable
     relative_mse: float | None = None
     worst: tuple[tuple[str, float], ...] = ()
+    calibration: CalibrationCost | None = None  # in a plan that calibrates
 
 
 @dataclass(frozen=True, kw_only=True)

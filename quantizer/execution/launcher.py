@@ -15,6 +15,7 @@ from .units import Unit
 _WORTH_PROCESSES = 2 * 10**9  # weights; below that, starting them takes longer than the work
 _MOST_PROCESSES = 32
 _CROWDED_WEIGHTS = 1 << 19  # Many cores share one cache.
+_LDLQ_ROWS = 512, 8192  # the fewest that keep a CPU thread and a GPU busy in each of LDLQ's steps
 _SLOW_WEIGHTS_AN_HOUR = 4 * 10**9  # on one core
 
 
@@ -38,6 +39,7 @@ class Launcher:
         # How many fused groups go through LDLQ at once. On a CPU, those of a dense layer.
         gpus = len(self._cluster.executors if self._cluster else self.budgets)
         self.ldlq_slots = 4 if self.device_kind == "cpu" else gpus
+        self.ldlq_rows = _LDLQ_ROWS[self.device_kind != "cpu"]
 
     def start(self, sources: Mapping[str, Path], folder: Path, units: Sequence[Unit]) -> Executor:
         sources, folder = {file: path.absolute() for file, path in sources.items()}, folder.absolute()

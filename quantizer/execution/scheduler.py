@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import closing
+from itertools import chain
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,17 +19,19 @@ from .units import Unit, batches, batches_in_source_order
 
 # Of Hessians in flight, for each that can be worked on at once. A larger one counts as this much.
 _HESSIAN_BYTES = 128 << 20
+# As a wave: the next one is drawn only when all before it are in the shards.
+BARRIER: list[Unit] = []
 
 
 def _hessian_bytes(batch: list[Unit]) -> int:
-    return min(batch[0].hessian.values.nbytes, _HESSIAN_BYTES) if batch[0].hessian else 0
+    return min(batch[0].ldlq.nbytes, _HESSIAN_BYTES) if batch[0].ldlq else 0
 
 
 class Scheduler:
     """Continues wherever an earlier run stopped: `pending` are the units that are left."""
 
     def __init__(self, checkpoint: Checkpoint, shards: list[Shard], units: list[Unit], staging: Staging) -> None:
-        self._units, self._folder = units, staging.files
+        self.units, self.folder = units, staging.files
         self._prefetcher = Prefetcher(checkpoint, staging.downloads)
         other_bytes = self._prefetcher.disk_needed + side_files(checkpoint).nbytes(checkpoint.store)
         self._journal = open_shards(shards, staging, other_bytes)
@@ -38,7 +41,7 @@ class Scheduler:
 
     def run(self, waves: Iterable[list[Unit]], launcher: Launcher, progress: bool) -> list[UnitResult]:
         """Returns a result for every unit. `waves` are the pending ones, each drawn once there is room for it."""
-        total, left = (sum(unit.weights for unit in units) for units in (self._units, self.pending))
+        total, left = (sum(unit.weights for unit in units) for units in (self.units, self.pending))
         if left < total:
             log.info("continuing the earlier run, of which %.0f%% is done", 100 - 100 * left / total)
         with (
@@ -46,14 +49,14 @@ class Scheduler:
             progress_bar(
                 total=total, initial=total - left, unit=" weights", unit_scale=True, shown=progress
             ) as self._bar,
-            closing(launcher.start(self._prefetcher.paths, self._folder, self.pending)) as executor,
+            closing(launcher.start(self._prefetcher.paths, self.folder, self.pending)) as executor,
         ):
-            for wave in waves:
+            for wave in chain(waves, [BARRIER]):
                 for batch in self._batches(wave, executor):
                     self._submit(batch, executor, launcher.ldlq_slots * _HESSIAN_BYTES)
-            while self._running:
-                self._collect()
-        return [self._journal.results[unit.number] for unit in self._units]
+                while wave is BARRIER and self._running:
+                    self._collect()
+        return [self._journal.results[unit.number] for unit in self.units]
 
     def _batches(self, units: list[Unit], executor: Executor) -> list[list[Unit]]:
         if not self._prefetcher.remote:

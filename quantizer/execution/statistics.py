@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -160,20 +159,3 @@ class LazyStatistics(NamedTuple):
 
     def resolve(self, reader: Reader, cache: StatisticsCache) -> Statistics:
         return Statistics(*(cache.get(statistic, reader) if statistic else None for statistic in self))
-
-
-@dataclass(frozen=True, eq=False)
-class Hessian:
-    """Of one fused group's inputs, for LDLQ."""
-
-    matrices: tuple[Matrix, ...]
-    values: Tensor  # float32 [K, K], damped
-    recurs: bool  # whether many groups have its shape, as experts do
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """By value: torch would send it through shared memory, of which a container has little."""
-        return _received, (self.matrices, self.values.cpu().numpy(), self.recurs)
-
-
-def _received(matrices: tuple[Matrix, ...], values: np.ndarray, recurs: bool) -> Hessian:
-    return Hessian(matrices, torch.tensor(values), recurs)

@@ -10,7 +10,8 @@ from quantizer.checkpoint import Matrix, row_runs
 from quantizer.planning import Convert, Copy, Shard, Task
 from schemes import Scheme
 
-from .statistics import Hessian, LazyStatistics
+from .hessian import LdlqRows
+from .statistics import LazyStatistics
 
 # Fixed, so that a journal and its sums mean the same whatever the threads and memory of a run.
 UNIT_WEIGHTS = 8 << 20
@@ -26,7 +27,7 @@ class Unit(NamedTuple):
     output_file: str
     offsets: Mapping[str, int]  # of the task's slots in that file
     statistics: LazyStatistics | None
-    hessian: Hessian | None = None
+    ldlq: LdlqRows | None = None
 
     @property
     def matrix(self) -> Matrix:
@@ -103,11 +104,11 @@ def batches(units: Iterable[Unit], weights: int, open_shards: int) -> Iterator[l
 
 
 def _batches_of(units: Iterable[Unit], weights: int) -> Iterator[list[Unit]]:
-    """Units that share a Hessian are one batch, however large."""
-    for (_, hessian), alike in itertools.groupby(units, lambda unit: (unit.output_file, unit.hessian)):
+    """Units that go through LDLQ together are one batch, however large."""
+    for (_, ldlq), alike in itertools.groupby(units, lambda unit: (unit.output_file, unit.ldlq)):
         batch, total = list[Unit](), 0
         for unit in alike:
-            if batch and not hessian and total + unit.weights > weights:
+            if batch and not ldlq and total + unit.weights > weights:
                 yield batch
                 batch, total = [], 0
             batch.append(unit)

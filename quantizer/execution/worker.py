@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -14,17 +13,18 @@ from quantizer.checkpoint import CPU, DTYPES, Reader
 from quantizer.core import BadWeights, OpenFiles, QuantizeError
 from quantizer.planning import Convert, Copy
 from quantizer.writer import ShardWriter, UnitResult, Write, as_bytes
-from schemes.encoding import Statistics, factorize
+from schemes.encoding import Statistics
+from schemes.ldlq import BlockLDL
 
 from .checks import bad_weights, has_non_finite
 from .encoding import EncodeCall, EncodedRows, encode_rows, squared_sums
 from .graphs import GraphStream
+from .hessian import LdlqRows
 from .microbatches import microbatches
 from .statistics import LazyStatistics, StatisticsCache
 from .units import Unit
 
 _FEWEST_WEIGHTS = 1 << 14
-_factorizing = threading.Lock()  # torch loads its CUDA solvers on first use, which is not thread-safe.
 
 Sums = tuple[float, float, bool]  # squared error, squared weights, and whether non-finite values were carried over
 
@@ -51,7 +51,7 @@ class Worker:
         shortages, results = self._shortages, []
         # Closed after each batch, or a deleted download would keep its disk space.
         with contextlib.closing(self._files):
-            for units in [batch] if batch[0].hessian else microbatches(batch, self._max_weights, self._stream):
+            for units in [batch] if batch[0].ldlq else microbatches(batch, self._max_weights, self._stream):
                 results += self._attempt(units) if self._shortages == shortages else self.run(units)
         self._reader.release()
         return results
@@ -91,30 +91,44 @@ class Worker:
     def _encode(self, units: list[Unit], writer: ShardWriter) -> list[np.ndarray]:
         """Returns each unit's norms of its rows."""
         statistics = [(unit.statistics or LazyStatistics()).resolve(self._reader, self._cache) for unit in units]
-        scheme, limit, stream, ldl = units[0].scheme, self._max_weights, self._stream, None
-        if hessian := units[0].hessian:
-            with _factorizing if stream else contextlib.nullcontext():
-                ldl = factorize(scheme, hessian.values.to(self._reader.device), statistics[0])
-            stream = stream if hessian.recurs else None
-            # A GEMM's rounding depends on its shape, so the group stays whole unless memory keeps running out.
-            if self._shortages <= 1:
-                ranges = [(matrix, 0, matrix.rows) for matrix in hessian.matrices]
-                (encoded,) = encode_rows([EncodeCall(scheme, ranges, statistics[0], ldl)], self._reader, stream)
-                starts = itertools.accumulate((matrix.rows for matrix in hessian.matrices), initial=0)
-                firsts = {matrix.name: next(starts) for matrix in hessian.matrices}
-                return _write(writer, [(unit, encoded, firsts[unit.matrix.name] + unit.start) for unit in units])
-            limit = sum(matrix.weights for matrix in hessian.matrices) >> self._shortages - 1
+        if units[0].ldlq:
+            return self._with_ldlq(units, units[0].ldlq, statistics[0], writer)
+        if len(units) > 1:
+            return self._together(units, statistics, None, self._stream, writer)
+        parts = units[0].sliced(self._max_weights)
+        return [np.hstack([self._together([part], statistics, None, self._stream, writer)[0] for part in parts])]
 
-        def together(parts: Sequence[Unit], each: Sequence[Statistics]) -> list[np.ndarray]:
-            calls = [
-                EncodeCall(part.scheme, [(part.matrix, part.start, part.stop)], own, ldl)
-                for part, own in zip(parts, each, strict=True)
-            ]
-            return _write(writer, zip(parts, encode_rows(calls, self._reader, stream), itertools.repeat(0)))
+    def _with_ldlq(self, units: list[Unit], rows: LdlqRows, known: Statistics, writer: ShardWriter) -> list[np.ndarray]:
+        scheme, stream = units[0].scheme, self._stream if rows.hessian.recurs else None
+        statistics, ldl = rows.factorized(scheme, known, self._reader)
+        starts = itertools.accumulate((stop - start for _, start, stop in rows.ranges), initial=0)
+        firsts = {(matrix.name, start): next(starts) for matrix, start, _ in rows.ranges}
+        placed = [(unit, firsts[unit.matrix.name, unit.start]) for unit in units]
+        # A GEMM's rounding depends on its shape, so the rows stay together unless memory keeps running out.
+        if self._shortages <= 1:
+            (encoded,) = encode_rows([EncodeCall(scheme, rows.ranges, statistics, ldl)], self._reader, stream)
+            return _write(writer, [(unit, encoded, first) for unit, first in placed])
 
-        if len(units) > 1 and not hessian:
-            return together(units, statistics)
-        return [np.hstack([together([part], statistics[:1])[0] for part in unit.sliced(limit)]) for unit in units]
+        def alone(part: Unit, offset: int) -> np.ndarray:
+            own = statistics.of_rows(offset + part.start, offset + part.stop)
+            return self._together([part], [own], ldl, stream, writer)[0]
+
+        limit = next(starts) * units[0].matrix.columns >> self._shortages - 1
+        return [np.hstack([alone(part, first - unit.start) for part in unit.sliced(limit)]) for unit, first in placed]
+
+    def _together(
+        self,
+        parts: Sequence[Unit],
+        statistics: Sequence[Statistics],
+        ldl: BlockLDL | None,
+        stream: GraphStream | None,
+        writer: ShardWriter,
+    ) -> list[np.ndarray]:
+        calls = [
+            EncodeCall(part.scheme, [(part.matrix, part.start, part.stop)], own, ldl)
+            for part, own in zip(parts, statistics, strict=True)
+        ]
+        return _write(writer, zip(parts, encode_rows(calls, self._reader, stream), itertools.repeat(0)))
 
     def _copy(self, task: Copy, unit: Unit, writer: ShardWriter) -> bool:
         non_finite, step = False, self._max_weights // 8 * 32

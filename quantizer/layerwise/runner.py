@@ -7,6 +7,7 @@ a thread that pauses at every layer. The calling thread runs the layers; only on
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import product
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -77,6 +78,16 @@ class LoadedLayer(NamedTuple):
     module: nn.Module
     batches: dict[int, _PausedForward]  # by their first sequence
 
+    def halves(self) -> tuple["LoadedLayer", "LoadedLayer"]:
+        """The two streams of a pass that was started with `twice`."""
+        batches = list(self.batches.items())
+        first, second = batches[: len(batches) // 2], batches[len(batches) // 2 :]
+        return self._replace(batches=dict(first)), self._replace(batches=dict(second))
+
+    def calls(self) -> list[LayerCall]:
+        """Running one does not move its batch on."""
+        return [batch.at for batch in self.batches.values()]
+
     def run(self) -> dict[int, Any]:
         """Passes every batch through the layer, and returns the outputs."""
         outputs = {}
@@ -126,7 +137,9 @@ class Runner:
                 layer.run()
         return torch.cat([batch.at for batch in layer.batches.values()])
 
-    def layers(self, tokens: Tensor, label: str | None, keep: slice = slice(0)) -> Generator[LoadedLayer, None, None]:
+    def layers(
+        self, tokens: Tensor, label: str | None, keep: slice = slice(0), twice: bool = False
+    ) -> Generator[LoadedLayer, None, None]:
         """Each must be run before the next is drawn. Without a `label` there is no progress bar."""
         skeleton = self.skeleton
         if int(tokens.max()) >= self.vocabulary:
@@ -137,11 +150,11 @@ class Runner:
             stack.enter_context(skeleton.loaded(skeleton.decoder, without=skeleton.layers))
             for layer in skeleton.layers:
                 stack.enter_context(replaced_forward(layer, _pausing(layer)))
-            for first in range(0, len(tokens), size):
-                batches[first] = _PausedForward(self._forward(tokens[first : first + size], keep))
-                stack.callback(batches[first].abandon)
+            for start, first in product(range(0, (1 + twice) * len(tokens), len(tokens)), range(0, len(tokens), size)):
+                batches[start + first] = _PausedForward(self._forward(tokens[first : first + size], keep))
+                stack.callback(batches[start + first].abandon)
             bar = stack.enter_context(
-                progress_bar(total=len(skeleton.layers), desc=label, shown=self.progress and bool(label))
+                progress_bar(total=len(skeleton.layers), desc=label, unit="layer", shown=self.progress and bool(label))
             )
             while isinstance(batches[0].at, LayerCall):
                 layer = batches[0].at.layer

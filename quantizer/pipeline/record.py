@@ -20,7 +20,7 @@ _FILES = {"family", *_MEASURED_FILES}
 _SHAPING = (
     *("set", "exclude", "codebook", "keep_experts"),
     *("importance", "layout", "family", "shard_size", "calibrate", "calibrate_text", "statistics", "imatrix"),
-    *("fit", "context", "sequences", "kv_dtype", "usable_memory", "target_size", "target_bits"),
+    *("quick", "fit", "context", "sequences", "kv_dtype", "usable_memory", "target_size", "target_bits"),
 )
 
 

@@ -1,9 +1,10 @@
 """The stages of a run."""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-from quantizer.calibration import Calibrator
+from quantizer.calibration import Calibrator, calibration_cost
 from quantizer.checkpoint import side_files
 from quantizer.core import Options, Report, calibrates, log
 from quantizer.execution import Launcher, Scheduler, choose_statistics, cut_units
@@ -21,7 +22,8 @@ def dry_run(model: str | Path, scheme: str | None, output: str | Path | None, op
     job, plan = prepare(model, scheme, output, options)
     for note in (notes := unused_by_a_dry_run(options)):
         log.warning(note)
-    return report_of(job, plan, notes=notes)
+    cost = calibration_cost(plan, options) if calibrates(options) else None
+    return replace(report_of(job, plan, notes=notes), calibration=cost)
 
 
 def run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:
@@ -43,13 +45,15 @@ def run(model: str | Path, scheme: str | None, output: str | Path | None, option
 
 def _write(job: Job, plan: Plan, calibrator: Calibrator | None, launcher: Launcher, staging: Staging) -> Report:
     checkpoint = job.model.checkpoint
-    if calibrator and not job.measured:
-        check_disk(plan.shards, staging, side_files(checkpoint).nbytes(checkpoint.store))
-        plan = plan_job(job, calibrator.measure(staging), told=plan.notes)
+    if calibrator:
+        log.info(cost := calibration_cost(plan, job.options, calibrator.tokens))
+        check_disk(plan.shards, staging, side_files(checkpoint).nbytes(checkpoint.store) + cost.disk_bytes)
+        measured = calibrator.measure(staging, plan)
+        plan = plan if job.measured else plan_job(job, measured, told=plan.notes)
     units = cut_units(plan.conversion.tasks, plan.shards, choose_statistics(plan, job.options.importance))
     scheduler = Scheduler(checkpoint, plan.shards, units, staging)
-    waves = calibrator.with_hessians(plan, scheduler.pending) if calibrator else [scheduler.pending]
-    results = scheduler.run(waves, launcher, job.options.progress)
+    waves = calibrator.waves(scheduler, staging, launcher.ldlq_rows) if calibrator else [scheduler.pending]
+    results = scheduler.run(waves, launcher, job.options.progress and not calibrator)
     report = report_of(job, plan, *measure_errors(units, results, with_ldlq=bool(calibrator)))
     record = run_record(job, plan, report)
     files, stacks = accompanying_files(job, plan, record), all_stacks(plan)

@@ -30,6 +30,8 @@ def unused_options(plan: Plan, options: Options) -> Iterator[str]:
         yield f"--device {options.device} chooses no worker with --ray, which uses every GPU of the cluster"
     if options.ray and options.gpu_streaming:
         yield "--gpu-streaming has no effect with --ray, whose GPU nodes always stream"
+    if options.quick and not calibrates(options):
+        yield "--quick has no effect without --calibrate"
     if calibrates(options) and (limits := _given(options, "gpu_streaming", "max_memory")):
         yield f"calibration holds a whole layer, and is not limited by {limits}"
     if not provisional(plan, options):

@@ -12,6 +12,7 @@ import quantizer
 from quantizer import Options, dequantize, perplexity, quantize, verify
 from quantizer.calibration.hessians import Hessians, _of_down
 from quantizer.calibration.imatrix import read_imatrix
+from quantizer.calibration.stage import Stage
 from quantizer.calibration.tokens import calibration_sample
 from quantizer.checkpoint.checkpoint import open_checkpoint
 from quantizer.execution.resources import Budget
@@ -82,7 +83,8 @@ def test_weights_that_ldlq_moves_far_are_not_taken_for_damage(tmp_path, text, ou
     table = tensors["model.embed_tokens.weight"]
     table.copy_(table[:, :1] * torch.logspace(2, -1, 128) + table * 0.01)
     source = with_tokenizer(write(tmp_path / "source", tensors, config))
-    report = quantize(source, "mxfp4", out, options=Options(calibrate_text=text, set={"attention": "same"}))
+    options = Options(calibrate_text=text, quick=True, set={"attention": "same"})
+    report = quantize(source, "mxfp4", out, options=options)
     assert report.worst[0][1] > 0.1 and not any("badly" in note for note in report.notes)
     assert verify(out, source).problems == ()
     edit_json(out / "nibblewise.json", lambda manifest: manifest["run"]["worst"][0].__setitem__(1, 0.05))
@@ -119,10 +121,11 @@ def test_experts_that_see_no_token_fall_back(tmp_path, text, out):
     assert (load(dequantize(out, tmp_path / "plain"))[name] - tensors[name]).norm() < 0.07 * tensors[name].norm()
 
 
-def test_an_interrupted_calibrated_run_resumes(mixtral, text, tmp_path, out, monkeypatch):
-    flags = "--model", mixtral, "--scheme", "rfa_s", "--calibrate-text", text, "--output"
+@pytest.mark.parametrize(("flag", "step"), [("--quick", (Hessians, "of")), ("--calibrate", (Stage, "fit"))])
+def test_an_interrupted_calibrated_run_resumes(mixtral, text, tmp_path, out, monkeypatch, flag, step):
+    flags = "--model", mixtral, "--scheme", "rfa_s", "--calibrate-text", text, flag, "--output"
     succeeds(*flags, tmp_path / "expected")
-    encode, done = Hessians.of, []
+    encode, done = getattr(*step), []
 
     def interrupted(*arguments):
         done.append(arguments)
@@ -130,13 +133,13 @@ def test_an_interrupted_calibrated_run_resumes(mixtral, text, tmp_path, out, mon
             raise KeyboardInterrupt
         return encode(*arguments)
 
-    monkeypatch.setattr(Hessians, "of", interrupted)
+    monkeypatch.setattr(*step, interrupted)
     assert cli(*flags, out).exit_code == 130
     monkeypatch.setattr("quantizer.calibration.calibrator.measure_importance", None)
+    monkeypatch.setattr("quantizer.calibration.calibrator.backward", None)
     succeeds(*flags, out)
-    assert (
-        contents(out) == contents(tmp_path / "expected") and 2 * 18 - 2 < len(done) < 2 * 18 - 2 + 8
-    )  # Those in flight are redone.
+    assert contents(out) == contents(tmp_path / "expected")
+    assert 2 * 18 - 2 < len(done) < 2 * 18 + 6  # Those in flight are redone.
 
 
 def test_a_group_of_many_units_is_encoded_as_one(text, tmp_path, out, monkeypatch):
@@ -167,6 +170,7 @@ def test_ldlq_short_of_memory_takes_fewer_rows(mixtral, text, tmp_path, out, mon
 def test_worker_processes_give_a_calibrated_runs_bytes(mixtral, text, tmp_path, out, monkeypatch):
     """The shards are so small that they split fused groups."""
     options = Options(calibrate_text=text, device="cpu", shard_size="30kB")
+    monkeypatch.setattr("quantizer.execution.launcher._LDLQ_ROWS", (64, 64))
     expected = contents(quantize(mixtral, "rfa_s", tmp_path / "expected", options=options).output)
     monkeypatch.setattr("quantizer.execution.launcher.budgets", lambda _: [Budget("cpu", 1, 1 << 20)] * 2)
     monkeypatch.setattr("quantizer.execution.encoding.encode", None)  # So nothing is encoded in this process.

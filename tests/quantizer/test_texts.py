@@ -194,7 +194,7 @@ def test_a_resumed_run_refuses_whatever_would_change_its_bytes(source, tmp_path,
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("quantizer.calibration.hessians.Hessians.of", interrupt)
+        patch.setattr("quantizer.calibration.stage.Stage.fit", interrupt)
         assert cli(*flags).exit_code == 130
     for path, change, words in [
         (source / "tokenizer.json", lambda path: edit_json(path, swap_tokens), "tokenizer of the source changed"),
