@@ -3,8 +3,20 @@
 from .attention import layer_heads
 from .classifier import Classifier, Locator, Target, module_name
 from .config import ModelConfig
+from .derivation import Description, Evidence, derive_family
 from .draft import draft_family
-from .family import Family, all_families, built_in, find_family, hub_id, load_family
+from .family import (
+    DERIVED,
+    Family,
+    all_families,
+    build_family,
+    built_in,
+    extended,
+    find_family,
+    hub_id,
+    load_family,
+    named_family,
+)
 from .kv_cache import KV_BYTES, KvCache, Workload
 from .parallel import divided_counts, needs_an_expert_a_rank
 from .patterns import compress, expand, ranges
@@ -13,12 +25,17 @@ from .quirks import (
     MLX_TURNED,
     SGLANG_DRAFT,
     TRANSFORMERS_WRAPPERS,
+    is_draft_table,
+    is_tower,
     llama_cpp_names,
+    needs_bos,
     padded_rows,
     sglang_finds_quark_block_scales,
+    text_only_config,
     unpadded_expert_width,
+    why_not_quantized,
 )
-from .rules import ATTENTION, FEED_FORWARD, ROLES, RegistryError
+from .rules import ANY_BLOCK, ATTENTION, FEED_FORWARD, ROLES, TABLES, RegistryError, Rule
 from .schema import MAX_DEPTH, check_depth, validate
 from .settings import defining_settings
 from .shapes import Shapes, Size, is_mtp_module, is_tied, needs_a_head

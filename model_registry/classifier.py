@@ -46,7 +46,7 @@ class Target(NamedTuple):
     @property
     def fused_key(self) -> tuple[str, str, int | None, bool]:
         """Equal for the matrices that the server multiplies as one."""
-        return self.place.prefix, self.server_names[0], self.expert, self.rule.part == "down"
+        return self.place.prefix, self.rule.shares or self.server_names[0], self.expert, self.rule.part == "down"
 
 
 def module_name(tensor_name: str) -> str:

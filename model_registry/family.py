@@ -15,6 +15,7 @@ from .rules import RegistryError, Rule, compile_pattern, parse_rule
 from .schema import MAX_DEPTH, check_depth, validate
 
 FORMAT_VERSION = 1
+DERIVED = "derived"  # What a family extends to get the rules that are worked out for each checkpoint.
 ENTRY_POINT_GROUP = "nibblewise.families"
 MAX_CHARACTERS = 1 << 20
 MAX_DOTS = 256  # in a line: tomllib's memory grows with the square of a dotted key's length
@@ -52,6 +53,7 @@ class Family(BaseModel, frozen=True, extra="forbid"):
     norm_offset: int = 0
     least_expert_share: int = 0  # the width that stock vLLM pads one rank's share of an expert to
     mtp_continues_layers: bool = False
+    derives: bool = False  # until it has extended what was derived
     layer: Rules = ()
     layer_with: dict[str, Rules] = {}
     mtp_layer: Rules = ()
@@ -61,7 +63,7 @@ class Family(BaseModel, frozen=True, extra="forbid"):
 
 def load_family(path: Path) -> Family:
     try:
-        return _build(_parse(path), path.stem)
+        return build_family(_parse(path), path.stem)
     except RecursionError:
         raise RegistryError(f"{path} is nested more than {MAX_DEPTH} deep; docs/families.md has the format") from None
     except UnicodeDecodeError:
@@ -83,30 +85,50 @@ def _parse(path: Path) -> dict[str, Any]:
     return raw
 
 
-def _build(raw: dict[str, Any], default_name: str) -> Family:
+def build_family(description: Mapping[str, Any], default_name: str = "") -> Family:
+    raw = dict(description)
     if (version := raw.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise ValueError(f"format_version {version!r} is unknown to this version of nibblewise")
-    base = built_in(str(raw.pop("extends"))) if "extends" in raw else Family(name="")
-    inherited = {key: getattr(base, key) for key in _INHERITED}
-    own = validate(Family, {"name": default_name, "title": default_name, **inherited, **raw})
-    merged = {key: getattr(own, key) + getattr(base, key) for key in _RULE_TABLES}
+    base = raw.pop("extends", None)
+    own = validate(Family, {"name": default_name, "title": default_name, **raw, "derives": base == DERIVED})
+    return own if base in (None, DERIVED) else extended(own, built_in(str(base)))
+
+
+def extended(own: Family, base: Family) -> Family:
+    merged = {key: getattr(base, key) for key in _INHERITED if key not in own.model_fields_set}
+    merged |= {key: getattr(own, key) + getattr(base, key) for key in _RULE_TABLES}
     prefixes = {s: tuple(dict.fromkeys(names + base.prefixes.get(s, ()))) for s, names in own.prefixes.items()}
     merged |= {"prefixes": base.prefixes | prefixes, "layer_with": base.layer_with | own.layer_with}
-    return own.model_copy(update=merged)
+    return own.model_copy(update=merged | {"derives": base.derives})
+
+
+def _built_in_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def named_family(name: str | Path) -> Family:
+    """A file, or else a built-in or installed family."""
+    if (path := Path(name)).exists() and not path.is_dir():
+        return load_family(path)
+    known = {family.name: family for family in (built_in("decoder"), *all_families())}
+    if (key := str(name).strip().lower().replace("-", "_").replace(".", "_")) in known:
+        return known[key]
+    if path.suffix == ".toml" or len(path.parts) > 1:
+        return load_family(path)
+    raise RegistryError(f"--family {name} is no file, and none of {', '.join(known)}")
 
 
 @cache
 def built_in(name: str) -> Family:
-    names = sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
-    if name not in names:
-        raise RegistryError(f"there is no family {name!r} to extend, only {', '.join(names)}")
+    if name not in _built_in_names():
+        raise RegistryError(f"there is no family {name!r} to extend, only {', '.join(_built_in_names())}")
     return load_family(_BUILT_IN / f"{name}.toml")
 
 
 @cache
 def all_families() -> tuple[Family, ...]:
     """The families that claim a model type. Another package adds one by an entry point to a TOML path."""
-    families = [built_in(path.stem) for path in sorted(_BUILT_IN.glob("*.toml"))]
+    families = list(map(built_in, _built_in_names()))
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
             families.append(load_family(Path(entry.load())))

@@ -103,11 +103,14 @@ class KvCache:
             indexed = compressed * index if ratio == 4 else 0
             return None, (recent + compressed) * rows["wkv"] * kv_bytes + indexed + pending
         parts = {target.rule.part: features for target, features in reversed(matrices)}
+        heads, kv_heads = layer_heads(config, place.layer)
+        if "k" not in parts and heads and (fused := rows.get("qkv_proj") or rows.get("query_key_value")):
+            parts["k"] = fused * (kv_heads or heads) // (heads + 2 * (kv_heads or heads))
         if "k" not in parts:
             raise RegistryError(
                 f"--fit cannot tell the KV cache of layer {place.layer}, which has no key matrix; use --target-size"
             )
-        ranks, kept = min(tp, layer_heads(config, place.layer)[1] or tp), window(config, place.layer)
+        ranks, kept = min(tp, kv_heads or tp), window(config, place.layer)
         width = (parts["k"] + parts.get("v", parts["k"])) // ranks + rows.get("index_k_proj", 0)
         return kept, workload.tokens(kept) * width * kv_bytes
 
@@ -129,6 +132,7 @@ def _state_size(config: ModelConfig) -> int:
         (config, "linear_num_value_heads linear_key_head_dim linear_value_head_dim"),
         (config, "mamba_d_ssm mamba_d_state"),
         (config, "mamba_expand hidden_size mamba_d_state"),
+        (config, "mamba_num_heads mamba_head_dim ssm_state_size"),
         (config, "conv_L_cache hidden_size"),
     )
     sizes = (math.prod(section.count(key) or 0 for key in keys.split()) for section, keys in spellings)

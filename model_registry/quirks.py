@@ -1,8 +1,10 @@
 """What MLX, llama.cpp, transformers, vLLM and SGLang do differently for particular models."""
 
+import re
 from typing import Any
 
 from .classifier import Target
+from .config import ModelConfig
 
 # For Qwen3.5, MLX turns these convolutions and adds 1 to these norms. It tells by the former, and so do we.
 MLX_TURNED = "linear_attn.conv1d.weight"
@@ -10,6 +12,27 @@ MLX_SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".
 
 # Model types that transformers has only as the text model of another class.
 TRANSFORMERS_WRAPPERS = {"step3p5": "Step3p7ForConditionalGeneration"}
+
+AUDIO = re.compile(r"audio|speech")  # in the names of a tower's tensors
+
+# Model types whose language model both vLLM and transformers load from the whole model's tensor names.
+_TEXT_CLASSES = {
+    "qwen3_5": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForCausalLM",
+    "gemma4": "Gemma4ForCausalLM",
+}
+
+# In a derived family, by model type: the matrices below a layer that only a glob selects, and why.
+_KEPT = {
+    ".*": (
+        (r"kv_b_proj", "vLLM keeps a 16-bit copy of it"),
+        (r"indexer|compressor", "vLLM reads it unquantized"),
+    ),
+    "falcon|bloom": ((r"query_key_value", "vLLM reorders its rows as it loads them"),),
+    "falcon_h1": ((r"^mamba\.", "vLLM builds it under another layer's number"),),
+    "minicpm3": ((r"q_a_proj", "vLLM builds it without a name"),),
+    "llama4": ((r"[qk]_proj|v_proj", "vLLM reorders the rows of q and k as it loads them"),),
+}
 
 # SGLang's name for an MTP layer that the checkpoint numbers after the others.
 SGLANG_DRAFT = "model.decoder"
@@ -52,3 +75,32 @@ def padded_rows(module: str) -> int:
 def unpadded_expert_width(config: Any, width: int) -> int:
     """With many ranks, vLLM widens Kimi K3's experts for its own kernels. Ours need no padding."""
     return int(config.moe_intermediate_size) if config.model_type == "kimi_linear" else width
+
+
+def why_not_quantized(model_type: str, rest: str) -> str | None:
+    rules = (rule for types, own in _KEPT.items() if re.fullmatch(types, model_type) for rule in own)
+    return next((reason for pattern, reason in rules if re.search(pattern, rest)), None)
+
+
+def is_tower(name: str, target: Target) -> bool:
+    return target.role == "vision" or (target.place.stack is None and bool(AUDIO.search(name)))
+
+
+def text_only_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    """None where the config must stay, and vLLM needs --language-model-only."""
+    if (kind := _TEXT_CLASSES.get(str(config.get("model_type")))) is None or "text_config" not in config:
+        return None
+    shared = {key: config[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in config}
+    return config["text_config"] | shared | {"architectures": [kind], "model_type": f"{config['model_type']}_text"}
+
+
+def is_draft_table(target: Target) -> bool:
+    """An MTP layer's own embedding or head."""
+    return target.role == "mtp" and target.place.rest.endswith(
+        ("embed_tokens", "shared_head.head", "shared_head.output")
+    )
+
+
+def needs_bos(config: ModelConfig) -> bool:
+    """llama.cpp gives Gemma 4 one, whatever its tokenizer's files say."""
+    return config.model_type.startswith("gemma4")

@@ -10,6 +10,8 @@ from .schema import validate
 
 FEED_FORWARD = ("routed_expert", "shared_expert", "dense_mlp")
 ATTENTION = ("attention", "linear_attention")
+ANY_BLOCK = "*."  # Before the last word of a server's name.
+TABLES = ("embedding", "head")
 Role = Literal[
     "routed_expert", "shared_expert", "dense_mlp", "attention", "linear_attention",
     "mtp", "vision", "router", "embedding", "head", "norm", "other", "unknown",
@@ -31,6 +33,8 @@ class Rule:
     part: Literal["q", "k", "v", "o", "gate", "up", "down"] | None = None
     # The server's names for the module built from it. Matrices with the same first name are fused.
     server: tuple[str, ...] = ()
+    # A name for its input, where the server's names do not say which matrices have the same one.
+    shares: str | None = None
     norm: str | None = None
     # For stacked experts: the matrices that each expert's rows are cut into.
     split: tuple[Annotated[str, Field(pattern=r"\{E\}")], ...] = ()

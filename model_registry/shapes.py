@@ -54,7 +54,7 @@ class Shapes:
             size = Size("vision_config.hidden_size", frozenset([width]), False) if type(width) is int else ANY
             return _facing(target, ANY, size) if rule.quantize != "never" else ()
         if rule.role in FEED_FORWARD and rule.part:
-            inner = self._inner(rule.role).times(2 if rest.endswith("gate_up_proj") else 1)
+            inner = self._inner(rule.role).times(2 if rest.endswith(("gate_up_proj", "input_linear")) else 1)
             return _facing(target, inner, self.expert_input if rule.role == "routed_expert" else self.hidden)
         if rule.role in ATTENTION and rule.quantize != "never":
             return self._attention(target)

@@ -99,6 +99,16 @@ class Bank(nn.Module):
         dtype = x.dtype if uses_triton(x.device) else torch.float32
         return prepare(None, {"weight": ops.decode(tensors, self._key, self._columns, dtype)}, self._columns)
 
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """[ids, K] of the first matrix, if the scheme's rows are independent."""
+        if self._repacked:
+            return ops.rows(ids, [getattr(self, name) for name in _PACKED], self._key, self._columns, dtype)
+        own = [getattr(self, suffix) for suffix in self._specs]
+        own = [
+            tensor[:, ids] if spec.row_span else tensor for tensor, spec in zip(own, self._specs.values(), strict=True)
+        ]
+        return ops.decode(own, self._key, self._columns, dtype)[0]
+
 
 class QuantizedLinear(nn.Module):
     """One rank's share of a fused matrix, which is loaded through `bank`."""
@@ -114,6 +124,10 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.linear(x, self.bank.packed(x), bias, self.counters)
+
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """[..., K]: the matrix as an embedding."""
+        return self.bank.rows(ids.flatten(), dtype).unflatten(0, ids.shape)
 
 
 class QuantizedExperts(nn.Module):
@@ -138,8 +152,9 @@ class QuantizedExperts(nn.Module):
         self.gate_up: Any = nn.ModuleList()
         self.down: Any = nn.ModuleList()
         self.local: Tensor
+        first = ("gate", "up") if activation.gated else ("up",)
         for banks, parts, shape in (
-            (self.gate_up, ("gate", "up"), (2 * self._share, hidden_size)),
+            (self.gate_up, first, (len(first) * self._share, hidden_size)),
             (self.down, ("down",), (hidden_size, self._share)),
         ):
             members: dict[Scheme | None, list[int]] = defaultdict(list)
@@ -155,7 +170,10 @@ class QuantizedExperts(nn.Module):
         if (place := self._places.get((expert, part))) is None:
             return False
         (hidden, intermediate), share = self._sizes, self._share
-        shape, run = (intermediate, hidden), Rows(self._rank * share, share * (part == "up"), share)
+        shape, run = (
+            (intermediate, hidden),
+            Rows(self._rank * share, share * (part == "up" and self._activation.gated), share),
+        )
         if part == "down":
             shape, run = (hidden, intermediate), Rows(0, 0, hidden)
         place[0].load(place[1], suffix, tensor, shape, [run], self._rank)

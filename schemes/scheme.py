@@ -109,6 +109,11 @@ class Scheme:
     def takes(self, rows: int, columns: int) -> bool:
         return rows % self.shape_multiple[0] == columns % self.shape_multiple[1] == 0
 
+    @property
+    def has_independent_rows(self) -> bool:
+        """Whether a row decodes without the others, as an embedding's must."""
+        return self.codec.decodes_by_row and not self.output_transform
+
     @cached_property
     def codes_suffix(self) -> str:
         return next(iter(self.codec.tensors(*self.codec.tile)))

@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,7 +35,7 @@ from .peers import Ggml, llm_compressor, write_plain
 MODELS = {"SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct", "Granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 ROLES = {"SmolLM2": ("attention", "dense_mlp"), "Granite": ("routed_expert",)}
 PEERS = {"llama.cpp IQ4_NL": 4.5, "llm-compressor MXFP4A16": 4.25, "llm-compressor NVFP4A16": 4.5}
-CHUNKS = 8
+CHUNKS = {"first": slice(8), "spread": slice(8, 8 + 16 * 32, 16)}
 
 
 class Run(NamedTuple):
@@ -47,8 +46,15 @@ class Run(NamedTuple):
 
 
 def runs(model: str, statistics: Path) -> Iterator[Run]:
-    for name in ("rfa_rot", "mxfp4", "nvfp4", "tcq2", "tcq3", "tcq4"):
-        yield Run("calibrated", name, name, Options(calibrate=True, statistics=statistics))
+    calibrated = Options(calibrate=True, statistics=statistics)
+    for name in ("rfa_rot", "nvfp4", "int4", "tcq2", "tcq3", "tcq4", "tcq5"):
+        yield Run("spread", f"{name} --calibrate", name, calibrated)
+        yield Run("spread", f"{name} --calibrate --quick", name, replace(calibrated, quick=True))
+        yield Run("spread", name, name)
+    for bits in (2.57, 3.57):
+        yield Run("spread", f"--target-bits {bits} --calibrate", None, replace(calibrated, target_bits=bits))
+    for name in ("rfa_rot", "mxfp4", "nvfp4"):
+        yield Run("quick", name, name, replace(calibrated, quick=True))
     for scheme in all_schemes():
         yield Run("default", scheme.name, scheme.name)
         # The default is one of the two, so only the other needs a run of its own.
@@ -68,19 +74,18 @@ class Bench:
     def __init__(self, model: str, text: str, folder: Path, llama_cpp: Path | None, compressor: str | None) -> None:
         self.model, self._folder, self._llama_cpp, self._compressor = model, folder, llama_cpp, compressor
         self._source, self._device = open_checkpoint(MODELS[model]), parse_devices(None)[0]
-        self._chunks = text_chunks(self._source.store, text, 512, CHUNKS)
+        self._chunks = text_chunks(self._source.store, text, 512, None)
+        self._bases: dict[str, Pass] = {}
 
-    def _pass(self, checkpoint: Checkpoint) -> Pass:
-        return run_pass(Runner(checkpoint, self._device, torch.float32, False), self._chunks)
-
-    @cached_property
-    def _base(self) -> Pass:
-        return self._pass(self._source)
+    def _pass(self, checkpoint: Checkpoint, chunks: str) -> Pass:
+        return run_pass(Runner(checkpoint, self._device, torch.float32, False), self._chunks[CHUNKS[chunks]])
 
     def measure(self, run: Run) -> dict[str, float]:
-        output = self._folder / "output"
+        output, chunks = self._folder / "output", "spread" if run.table == "spread" else "first"
         bits = self._peer(run.name, output) if run.name in PEERS else self._ours(run, output)
-        result = score(self._chunks, self._pass(open_checkpoint(output)), self._base)
+        if chunks not in self._bases:
+            self._bases[chunks] = self._pass(self._source, chunks)
+        result = score(self._chunks[CHUNKS[chunks]], self._pass(open_checkpoint(output), chunks), self._bases[chunks])
         shutil.rmtree(output)
         return {"bits": round(bits, 2), "kl": round(result.kl or 0, 6), "error": round(result.kl_error or 0, 6)}
 
@@ -93,7 +98,7 @@ class Bench:
                     MODELS[self.model],
                     "rfa_rot",
                     output,
-                    options=Options(calibrate=True, save_statistics=options.save_statistics),
+                    options=Options(calibrate=True, quick=True, save_statistics=options.save_statistics),
                 )
                 shutil.rmtree(output)
                 options = run.options

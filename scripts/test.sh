@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the tests need, then runs the linters and the tests.
-#   scripts/test.sh            everything
+#   scripts/test.sh            every kind of test, and a sample of the longest
+#   scripts/test.sh --all      with every family in vLLM and every GPU's compilation
 #   scripts/test.sh --quick    without downloads, vLLM, Ray, llama.cpp or the compilation for GPUs
 # Further arguments go to pytest.
 set -euo pipefail
@@ -39,10 +40,11 @@ unset PYTHONDONTWRITEBYTECODE
 environment .venv-test
 .venv-test/bin/uv pip install --quiet --python .venv-test --editable '.[test]' "$TORCH"
 if [[ ${1:-} == --quick ]]; then
-    set -- -m 'not slow' "${@:2}"
+    set -- -m 'not slow and not sweep' "${@:2}"
 else
     vllm_environment
     llama_cpp
+    if [[ ${1:-} == --all ]]; then shift; else set -- -m 'not sweep' "$@"; fi
 fi
 export PATH="$PWD/.venv-test/bin:$PATH:$PWD/.venv-llama/bin"
 # Tracked files only: a clone may also hold quantized models, whose cards and code are not ours.

@@ -16,7 +16,9 @@ class Backlog:
     def __init__(self, model: Model, scheduler: Scheduler, reader: Reader) -> None:
         self.layers, self.reader = groups_by_layer(model), reader
         self._folder, self._cache = scheduler.folder, StatisticsCache()
-        groups = {matrix.name: group for layer in self.layers.values() for group in layer for matrix in group.matrices}
+        # Not a tied head: LDLQ would raise the error of the embedding's rows.
+        head = [group for group in model.groups if group.target.role == "head"]
+        groups = {m.name: group for layer in (*self.layers.values(), head) for group in layer for m in group.matrices}
         # Each group's units in the order of its rows, finished ones too.
         self.encoded: dict[Group, list[Unit]] = defaultdict(list)
         for unit in scheduler.units:

@@ -64,9 +64,10 @@ def _output_gradients(runner: Runner, sequences: Tensor, last: dict[int, Any]) -
     skeleton, gradients = runner.skeleton, []
     with skeleton.loaded(skeleton.decoder, skeleton.layers), skeleton.loaded(skeleton.model.get_output_embeddings()):
         for first, output in last.items():
-            rows = []
-            for row in range(len(tree_leaves(output)[0])):
-                one = tree_map_only(Tensor, partial(_one_row, row), output)
+            rows, shape = [], tree_leaves(output)[0].shape
+            axis = shape.index(sequences.shape[1], 1) - 1  # Several residual streams may come before the batch.
+            for row in range(shape[axis]):
+                one = tree_map_only(Tensor, partial(_one_row, axis, row), output)
                 leaf = tree_leaves(one)[0].requires_grad_()
                 with ExitStack() as stack, torch.enable_grad():
                     for layer in skeleton.layers:
@@ -74,7 +75,7 @@ def _output_gradients(runner: Runner, sequences: Tensor, last: dict[int, Any]) -
                     ids = sequences[first + row, None].to(skeleton.device)
                     logits = skeleton.model(input_ids=ids, use_cache=False).logits[0]
                 rows += torch.autograd.grad(logits, leaf, _logit_gradient(logits.detach(), first + row))
-            gradients.append(torch.cat(rows))
+            gradients.append(torch.cat(rows, axis))
     return gradients
 
 
@@ -87,5 +88,5 @@ def _logit_gradient(logits: Tensor, seed: int) -> Tensor:
     return noise.addcmul_(chances, noise.sum(1, keepdim=True), value=-1).to(logits.dtype)
 
 
-def _one_row(row: int, batch: Tensor) -> Tensor:
-    return batch[row : row + 1].detach()
+def _one_row(axis: int, row: int, batch: Tensor) -> Tensor:
+    return batch.narrow(axis, row, 1).detach()

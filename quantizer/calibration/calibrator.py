@@ -12,10 +12,10 @@ import torch
 from quantizer.checkpoint import Reader
 from quantizer.core import Options, QuantizeError, allocates, calibrates, log, write_durably
 from quantizer.core.devices import device_kind, parse_devices
-from quantizer.execution import Scheduler, Unit
+from quantizer.execution import Hessian, Scheduler, Unit
 from quantizer.formats import Measurements, digest, read_measurements
 from quantizer.layerwise import Runner
-from quantizer.model import Model
+from quantizer.model import Model, tables_of
 from quantizer.planning import Plan
 from quantizer.writer import Staging
 
@@ -23,6 +23,7 @@ from .backlog import Backlog
 from .backward import backward
 from .cost import calibration_dtype, rounds_with_ldlq
 from .gradients import GradientSums, watching_gradients
+from .hessians import head_hessian
 from .imatrix import read_imatrix
 from .importance import measure_importance
 from .probe import Probe, groups_by_layer
@@ -37,7 +38,7 @@ _FEW_SEQUENCES = 16  # enough for the sensitivities alone
 
 def _load(path: Path, model: Model) -> Measurements:
     widths = {group.layer_input_name: group.columns for group in model.groups if group.shares_layer_input}
-    return read_measurements(path, widths | {group.name: group.columns for group in model.groups})
+    return read_measurements(path, widths | {g.name: g.columns for g in (*model.groups, *tables_of(model).values())})
 
 
 def given_measurements(model: Model, options: Options) -> Measurements | None:
@@ -129,8 +130,16 @@ class Calibrator:
         runner, label = self._runner, self._labels["rounding"]
         backlog = Backlog(self._model, scheduler, Reader(self._model.checkpoint.paths(), runner.skeleton.device))
         yield backlog.without_ldlq()
-        if backlog.waiting and self._quick:
-            yield from quick_pass(runner, self._text, backlog, label)
-        elif backlog.waiting:
-            yield from sequential_pass(runner, self._text, backlog, label, staging.work / _GRADIENTS, least_rows)
+        head = next((group for group in backlog.waiting if group and group.target.role == "head"), None)
+        keep = slice(None if head else 0)
+        if backlog.waiting:
+            with closing(runner.layers(self._text, label, keep, twice=not self._quick)) as layers:
+                if self._quick:
+                    yield from quick_pass(runner.skeleton, layers, backlog)
+                else:
+                    yield from sequential_pass(runner.skeleton, layers, backlog, staging.work / _GRADIENTS, least_rows)
+        if head:
+            states = runner.take_hidden_states()
+            values = head_hessian(states[0 if self._quick else len(states) // 2 :], backlog.importance(head))
+            yield backlog.take(head, None if values is None else Hessian(values, False), None, least_rows)
         yield backlog.rest()

@@ -54,7 +54,7 @@ def watching_gradients(
 
     def expert(visit: Visit) -> None:
         experts, groups, number = probe.experts, probe.expert_groups, visit.expert
-        watch(groups[number, False], 0, experts.gate_up_proj[number], visit.inputs, visit.gate_up)
+        watch(groups[number, False], 0, probe.gate_up[number], visit.inputs, visit.gate_up)
         watch(groups[number, True], 0, experts.down_proj[number], visit.inner, visit.outputs)
 
     def mixture(outputs: Tensor) -> None:

@@ -42,6 +42,17 @@ def _of_down(inner: Tensor, routing: Tensor) -> Tensor | None:
     return damped(x.T @ x, len(x), _DOWN_DAMPING)
 
 
+def head_hessian(states: list[Tensor], importance: Tensor) -> Tensor | None:
+    """From batches of what reaches the head."""
+    if states[0].shape[-1] != len(importance):
+        return None
+    hessian, tokens = importance.new_zeros(len(importance), len(importance)), 0
+    for batch in states:
+        x = batch.flatten(0, -2).to(hessian)
+        hessian, tokens = hessian.addmm_(x.T, x), tokens + len(x)
+    return damped(shrunk(hessian, tokens, importance, _DIAGONAL_SHARE), tokens, _DAMPING)
+
+
 class Hessians:
     def __init__(self, probe: Probe, wanted: Collection[Group | None]) -> None:
         self._probe, self._wanted = probe, wanted
@@ -72,7 +83,7 @@ class Hessians:
         routing, order = weights[tokens, slots].float().sort(descending=True, stable=True)
         x, routing = inputs[tokens[order[:EXPERT_TOKENS]]], routing[:EXPERT_TOKENS, None]
         if not group.shares_layer_input:
-            return _of_down(self._probe.inner(F.linear(x, self._probe.experts.gate_up_proj[expert])).float(), routing)
+            return _of_down(self._probe.inner(F.linear(x, self._probe.gate_up[expert])).float(), routing)
         x = x * routing
         return damped(shrunk(x.T @ x, len(x), self._layer_hessian, LAYER_SHARE), len(inputs), _EXPERT_DAMPING)
 

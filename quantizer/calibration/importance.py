@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quantizer.core import QuantizeError
 from quantizer.formats import Measurements
 from quantizer.layerwise import Runner
-from quantizer.model import Group, Model
+from quantizer.model import Group, Model, head_of
 
 from .probe import Probe, Visit, groups_by_layer
 
@@ -70,7 +70,7 @@ def expert_importance(groups: list[Group], powers: Tensor, tokens: list[float]) 
 def measure_importance(runner: Runner, model: Model, sequences: Tensor, label: str) -> Measurements:
     """Every token counts, the first of a sequence too: its huge activations are what must not be disturbed."""
     importance, expert_amax, groups = dict[str, Tensor](), {}, groups_by_layer(model)
-    with closing(runner.layers(sequences, label)) as layers:
+    with closing(runner.layers(sequences, label, keep=slice(None))) as layers:
         for layer in layers:
             sums = _Sums(Probe(runner.skeleton, layer.module, groups[layer.number]))
             with sums.probe.watching(sums.linear, sums.expert):
@@ -78,4 +78,7 @@ def measure_importance(runner: Runner, model: Model, sequences: Tensor, label: s
             importance |= sums.importance()
             if sums.probe.experts is not None:
                 expert_amax[layer.number] = sums.amax.flatten().tolist()
+    power = torch.stack([states.float().square().sum((0, 1)) for states in runner.take_hidden_states()]).sum(0)
+    if (head := head_of(model)) and head.columns == len(power):
+        importance |= normalized(head.name, power)
     return Measurements(importance, expert_peaks=expert_amax)

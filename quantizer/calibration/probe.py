@@ -45,7 +45,14 @@ class Probe:
         stacks = [module for module in modules.values() if _is_plain_experts(module)]
         self.experts: Any = stacks[0] if len(stacks) == 1 and self.expert_groups else None
 
+    @property
+    def gate_up(self) -> Tensor:
+        """The experts' first matrices [experts, N, K], which may have no gate."""
+        return self.experts.gate_up_proj if hasattr(self.experts, "gate_up_proj") else self.experts.up_proj
+
     def inner(self, gate_up: Tensor) -> Tensor:
+        if not hasattr(self.experts, "gate_up_proj"):
+            return self.experts.act_fn(gate_up)
         return getattr(self.experts, "_apply_gate", partial(_gated, self.experts))(gate_up)
 
     def weights(self, group: Group, reader: Reader) -> list[Tensor] | None:
@@ -53,7 +60,7 @@ class Probe:
         if (expert := group.target.expert) is None:
             held = [linear.weight.data for linear in self.linears[group]]
         else:
-            held = [(self.experts.gate_up_proj if group.shares_layer_input else self.experts.down_proj).data[expert]]
+            held = [(self.gate_up if group.shares_layer_input else self.experts.down_proj).data[expert]]
         rows = [matrix.rows for matrix in group.matrices]
         views = list(held[0].split(rows)) if len(held) == 1 and len(held[0]) == sum(rows) else held
         if [view.shape for view in views] != [(count, group.columns) for count in rows]:
@@ -108,7 +115,7 @@ class Probe:
         weighted = []
         for expert, inputs in enumerate(hidden_states[torch.cat(tokens)].split(counts)):
             if len(inputs):
-                inner = self.inner(gate_up := F.linear(inputs, self.experts.gate_up_proj[expert]))
+                inner = self.inner(gate_up := F.linear(inputs, self.gate_up[expert]))
                 outputs = F.linear(inner, self.experts.down_proj[expert])
                 if on_expert:
                     on_expert(Visit(expert, routings[expert], inputs, gate_up, inner, outputs))
@@ -134,7 +141,8 @@ def _gated(experts: Any, gate_up: Tensor) -> Tensor:
 
 def _is_plain_experts(module: nn.Module) -> bool:
     weights = dict(module.named_parameters(recurse=False))
-    return weights.keys() == {"gate_up_proj", "down_proj"} and not getattr(module, "is_transposed", False)
+    usual = weights.keys() in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
+    return usual and getattr(module, "is_transposed", None) is False
 
 
 def groups_by_layer(model: Model) -> dict[int, list[Group]]:

@@ -4,8 +4,7 @@ A layer is encoded in stages, in the order of its forward pass. What a stage wro
 the next is measured, so a resumed run sees what an unbroken one saw.
 """
 
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from quantizer.core import log
 from quantizer.execution import BARRIER, Hessian, Unit
-from quantizer.layerwise import LoadedLayer, Runner
+from quantizer.layerwise import LoadedLayer, Skeleton
 from quantizer.model import Group
 
 from .backlog import Backlog
@@ -25,13 +24,12 @@ from .trace import Site, Trace, tapped
 
 
 def sequential_pass(
-    runner: Runner, sequences: Tensor, backlog: Backlog, label: str, gradients: Path, least_rows: int
-) -> Generator[list[Unit], None, None]:
-    with closing(runner.layers(sequences, label, twice=True)) as loaded:
-        for layer in loaded:
-            probe = Probe(runner.skeleton, layer.module, backlog.layers[layer.number])
-            own = Gradients(gradients / str(layer.number), runner.skeleton.device)
-            yield from _layer(probe, layer, backlog, own, least_rows)
+    skeleton: Skeleton, layers: Iterable[LoadedLayer], backlog: Backlog, gradients: Path, least_rows: int
+) -> Iterator[list[Unit]]:
+    """The layers' batches are there twice."""
+    for layer in layers:
+        probe = Probe(skeleton, layer.module, backlog.layers[layer.number])
+        yield from _layer(probe, layer, backlog, Gradients(gradients / str(layer.number), skeleton.device), least_rows)
 
 
 def _layer(

@@ -126,7 +126,7 @@ class Stage:
         """Each of a token's experts takes the share of its miss that needs the least change."""
         inputs, _, routing, _, held, misses = self._all_routed
         tokens, own, sizes = self._visits(expert)
-        inner = self._probe.inner(F.linear(inputs[tokens], self._probe.experts.gate_up_proj[expert]))
+        inner = self._probe.inner(F.linear(inputs[tokens], self._probe.gate_up[expert]))
         shares = own / routing[tokens].float().square().sum(1).clamp(min=1e-20)
         sums = Regression(inner.shape[1], misses.shape[1], inner.device)
         sums.add(inner, misses[tokens] * shares[:, None], sizes.square(), held[tokens])

@@ -20,12 +20,13 @@ from .summary import report_json, report_text
 @click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
 @click.option("--set", multiple=True, metavar="ROLE_OR_GLOB=SCHEME|same|keep", help="Repeats.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Keep these tensors as they are. Repeats.")
+@click.option("--text-only", is_flag=True, help="Leave out the vision and audio towers.")
 @click.option("--codebook", metavar="VALUES|FILE", help="Another table of 16 int8 values.")
 @click.option("--importance", default="auto", metavar="auto|weights|off", help="What weights the search's error.")
 @click.option(
     "--layout", metavar="compressed-tensors|quark|plugin", help="[default: what stock vLLM serves, else plugin]"
 )
-@click.option("--family", metavar="FILE", help="A TOML description of a model that the registry lacks.")
+@click.option("--family", metavar="NAME|FILE", help="A family from `quantize list`, or a TOML description of one.")
 @click.option("--tp", metavar="N", help="Refuse a plan that N-way tensor parallelism cannot serve.")
 @click.option("--expert-parallel", is_flag=True, help="With --tp: experts stay whole.")
 @click.option("--shard-size", default=Options().shard_size, metavar="SIZE", show_default=True)

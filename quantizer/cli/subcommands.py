@@ -57,7 +57,7 @@ def push(folder: str, repo: str, private: bool, overwrite: bool) -> None:
 @click.option("--expert-parallel", is_flag=True, help="Experts stay whole.")
 @click.option("--max-tokens", default="256", metavar="N", show_default=True, help="The largest batch to tune.")
 @click.option("--device", metavar="cuda[:N]")
-@click.option("--family", metavar="FILE", help="The description that the model was quantized with, if any.")
+@click.option("--family", metavar="NAME|FILE", help="The description that the model was quantized with, if any.")
 @normalised
 def tune(
     model: str, tp: int, expert_parallel: bool, max_tokens: int, device: str | None = None, family: Path | None = None
@@ -97,10 +97,8 @@ def list_command() -> None:
 @main.command()
 @click.argument("model")
 @click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub model.")
-@click.option("--family", metavar="FILE", help="Apply this description.")
-@click.option(
-    "--draft", is_flag=True, help="Print a description for --family instead, with guesses for the unrecognised."
-)
+@click.option("--family", metavar="NAME|FILE", help="Apply this description.")
+@click.option("--draft", is_flag=True, help="Print a description for --family instead: derived, or guessed from names.")
 @normalised
 def inspect(model: str, draft: bool, revision: str | None = None, family: Path | None = None) -> None:
     """Show a model's tensors with their shapes, formats and roles."""

@@ -6,7 +6,12 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from quantizer.core import Report, TensorChoice, size, some, table
+from quantizer.core import Report, TensorChoice, size, some, table, unknown_share
+
+_UNKNOWN = (
+    "\n{:.0%} of the output is tensors that no rule describes, which stay unquantized. To take them, run `quantize "
+    "inspect MODEL --draft > family.toml`, give a rule to what is `unknown` there, and pass --family family.toml."
+)
 
 
 def report_json(report: Report) -> dict[str, Any]:
@@ -23,6 +28,11 @@ def report_json(report: Report) -> dict[str, Any]:
 def worst_lines(worst: Iterable[tuple[str, float]]) -> list[str]:
     rows = [(f"  {error:.3g}", name) for name, error in worst]
     return ["Worst tensors, by relative MSE:", table(rows)] if rows else []
+
+
+def _unquantized_lines(report: Report) -> list[str]:
+    rows = [(f"  {share:.0%}", cause) for cause, share in report.unquantized.items() if share >= 0.01]
+    return [f"{sum(report.unquantized.values()):.0%} of the weights stay unquantized:", table(rows)] if rows else []
 
 
 def _fit_lines(report: Report) -> list[str]:
@@ -53,6 +63,7 @@ def report_text(report: Report, dry_run: bool) -> str:
             table(rows),
             f"\n{size(report.source_bytes)} -> {size(report.output_bytes)}, "
             f"{report.bits_per_weight:.2f} bits per weight{total}",
+            *_unquantized_lines(report),
             *worst_lines(report.worst),
             *_fit_lines(report),
             *([f"The {report.calibration}."] if report.calibration else []),
@@ -60,5 +71,6 @@ def report_text(report: Report, dry_run: bool) -> str:
             f"{report.tensor_parallel}.",
             "\nTo serve it:",
             *(f"  {command}" for command in report.serve),
+            *([_UNKNOWN.format(share)] if (share := unknown_share(report.roles)) else []),
         ]
     )

@@ -23,4 +23,5 @@ def describe(model: Model) -> str:
 def draft(model: Model) -> str:
     tensors = model.checkpoint.tensors
     unknown = {name: (t, len(tensors[name].shape)) for name, t in model.targets.items() if t.role == "unknown"}
-    return draft_family(str(model.checkpoint.config.get("model_type")), model.family, unknown)
+    known = model.derived or {"title": str(model.checkpoint.config.get("model_type")), "extends": model.family.name}
+    return draft_family(known, unknown)

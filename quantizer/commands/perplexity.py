@@ -10,7 +10,7 @@ from quantizer.core import Perplexity, QuantizeError, log, readable, write_durab
 from quantizer.core.devices import one_device
 from quantizer.evaluation import Server, run_pass, score
 from quantizer.formats import CARD, MANIFEST
-from quantizer.layerwise import Runner, choose_dtype, text_chunks
+from quantizer.layerwise import Runner, choose_dtype, has_tokenizer, text_chunks
 from quantizer.publishing.card import with_perplexity
 from quantizer.verification import require_intact
 
@@ -38,7 +38,7 @@ def measure(
         for note in checkpoint.notes:
             log.warning(note)
     stores = [checkpoint.store for checkpoint in checkpoints]
-    chunks = _chunks(next((s for s in stores if "tokenizer.json" in s.files), stores[0]), text, context, count)
+    chunks = _chunks(next(filter(has_tokenizer, stores), stores[0]), text, context, count)
     where = one_device(device)
     precision = choose_dtype(checkpoints[0], where, dtype)
     runners = [Runner(checkpoint, where, precision, progress) for checkpoint in checkpoints]

@@ -6,5 +6,5 @@ from .errors import BadWeights, QuantizeError, user_errors
 from .files import OpenFiles, Placed, sync_file, transfer, write_durably
 from .messages import log, natural_key, parse_size, progress_bar, readable, shell_path, shell_word, size, some, table
 from .options import Options, allocates, calibrates, flag
-from .results import CalibrationCost, Perplexity, Report, RoleSummary, TensorChoice, Verification
+from .results import CalibrationCost, Perplexity, Report, RoleSummary, TensorChoice, Verification, unknown_share
 from .version import VERSION

@@ -142,7 +142,7 @@ _KINDS: list[tuple[Callable[[Any], Any], str, str]] = [
     (partial(_word, "importance", ("auto", "weights", "off")), "", "importance"),
     (partial(_word, "dtype", ("bfloat16", "float16", "float32")), "", "dtype"),
     (partial(_word, "--kv-dtype", tuple(KV_BYTES)), "", "kv_dtype"),
-    (partial(validate, bool), "True or False", "calibrate quick expert_parallel gpu_streaming"),
+    (partial(validate, bool), "True or False", "calibrate quick text_only expert_parallel gpu_streaming"),
     (partial(validate, bool), "True or False", "overwrite private progress record"),
     (_settings, "ROLE_OR_GLOB=SCHEME, like attention=same", "set"),
     (lambda value: tuple(map(_text, _several(value))), "a role or a glob, or a list of them", "exclude"),

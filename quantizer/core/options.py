@@ -12,6 +12,7 @@ class Options:
     # What is made.
     set: Mapping[str, str] = field(default_factory=dict)
     exclude: Sequence[str] = ()
+    text_only: bool = False
     codebook: Sequence[int] | None = None
     importance: str = "auto"
     layout: str | None = None

@@ -1,6 +1,6 @@
 """What the API returns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -65,6 +65,7 @@ class Report:
     memory_per_card: Mapping[str, int]  # with --fit: the bytes of weights, kv_cache and overhead, and the usable
     relative_mse: float | None = None
     worst: tuple[tuple[str, float], ...] = ()
+    unquantized: Mapping[str, float] = field(default_factory=dict)  # the share of the weights, by cause
     calibration: CalibrationCost | None = None  # in a plan that calibrates
 
 
@@ -97,3 +98,10 @@ class Perplexity:
     kl_error: float | None = None
     same_top: float | None = None  # a fraction
     same_top_error: float | None = None
+
+
+def unknown_share(roles: Iterable[RoleSummary]) -> float | None:
+    """Of the output's bytes, if enough of them are in tensors that no rule describes for everyone to be told."""
+    sizes = [(role.role, role.output_bytes) for role in roles]
+    share = sum(count for role, count in sizes if role == "unknown") / max(1, sum(count for _, count in sizes))
+    return share if share > 0.05 else None

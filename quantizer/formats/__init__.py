@@ -13,6 +13,14 @@ from .manifest import (
     unpack_checksums,
 )
 from .names import CARD, CONFIG, INDEX, KERNELS, MANIFEST, SOURCE_CARD, TUNING
-from .plugin_config import PLUGIN_METHOD, PluginConfig, ServerNames, plugin_entry, plugin_suffix, read_plugin_config
+from .plugin_config import (
+    PLUGIN_METHOD,
+    PluginConfig,
+    ServedTable,
+    ServerNames,
+    plugin_entry,
+    plugin_suffix,
+    read_plugin_config,
+)
 from .statistics import Measurements, read_measurements
 from .tuning import add_tuning, read_tuning, tuned_for_this_card

@@ -18,11 +18,18 @@ PLUGIN_METHOD = "nibblewise"
 FORMAT_VERSION = 2
 
 
+class ServedTable(BaseModel, frozen=True):
+    module: str
+    shape: tuple[int, ...]
+
+
 class ServerNames(BaseModel, frozen=True):
     prefixes: dict[str, list[str]]  # each stack's spellings
     linears: dict[str, list[str]]  # a name within a layer -> the server's names for its module
     experts: dict[str, str | None]  # an expert's name within a layer, with {E} -> gate, up or down
     mtp_offset: int | None  # where the server numbers the MTP stack among the layers, if it does
+    tables: dict[str, ServedTable] = {}  # the quantized ones of embedding and head
+    draft_has_tables: bool = False  # whether the MTP layers bring their own
 
 
 class _Entry(BaseModel):
@@ -60,11 +67,12 @@ def plugin_entry(modules: Mapping[Scheme, Sequence[str]], server: ServerNames) -
     for scheme in modules:  # Two schemes share a name if a kept one has another --codebook.
         names[f"{scheme.name}_{len(names)}" if scheme.name in names else scheme.name] = scheme
     descriptions = {name: describe(scheme) for name, scheme in names.items()}
+    old = not server.tables and all("rotation" in description for description in descriptions.values())
     return {
         "quant_method": PLUGIN_METHOD,
         # The oldest version that can describe them, so that an installed plug-in goes on serving what it can.
-        "format_version": 1 if all("rotation" in description for description in descriptions.values()) else 2,
+        "format_version": 1 if old else 2,
         "schemes": descriptions,
         "modules": {name: compress(modules[scheme]) for name, scheme in names.items()},
-        "server": server.model_dump(),
+        "server": server.model_dump(mode="json", exclude_defaults=True),
     }

@@ -129,13 +129,19 @@ class Runner:
         self.skeleton, self.progress = Skeleton(checkpoint, device, dtype), progress
         self.vocabulary = int(self.skeleton.model.get_input_embeddings().num_embeddings)
         self._output_kind: Any = None
+        self._hidden_states: list[Tensor] = []
 
     def hidden_states(self, tokens: Tensor, keep: slice, label: str) -> Tensor:
         """What reaches the head at the positions `keep`, on the CPU."""
         with closing(self.layers(tokens, label, keep)) as layers:
             for layer in layers:
                 layer.run()
-        return torch.cat([batch.at for batch in layer.batches.values()])
+        return torch.cat(self.take_hidden_states())
+
+    def take_hidden_states(self) -> list[Tensor]:
+        """By batch, those of the pass that has just ended."""
+        taken, self._hidden_states = self._hidden_states, []
+        return taken
 
     def layers(
         self, tokens: Tensor, label: str | None, keep: slice = slice(0), twice: bool = False
@@ -161,10 +167,11 @@ class Runner:
                 with skeleton.loaded(layer):
                     yield LoadedLayer(list(skeleton.layers).index(layer), layer, batches)
                 bar.update()
+            self._hidden_states = [batch.at for batch in batches.values()]
 
     def _forward(self, tokens: Tensor, keep: slice) -> Callable[[], Tensor]:
         def forward() -> Tensor:
-            output = self.skeleton.model.base_model(input_ids=tokens.to(self.skeleton.device), use_cache=False)
+            output = self.skeleton.trunk(input_ids=tokens.to(self.skeleton.device), use_cache=False)
             self._output_kind = type(output)
             return output.last_hidden_state[:, keep].to("cpu", copy=True)
 
@@ -177,7 +184,9 @@ class Runner:
 
         def logits(hidden: Tensor) -> Tensor:
             output = self._output_kind(last_hidden_state=hidden[None].to(self.skeleton.device))
-            with replaced_forward(model.base_model, lambda *_, **__: output):
+            with ExitStack() as stack:
+                for module in {self.skeleton.trunk, self.skeleton.decoder}:  # A model calls one or the other.
+                    stack.enter_context(replaced_forward(module, lambda *_, **__: output))
                 ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.skeleton.device)
                 return model(input_ids=ids, use_cache=False).logits[0].float()
 

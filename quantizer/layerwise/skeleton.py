@@ -10,56 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model_registry import TRANSFORMERS_WRAPPERS
 from quantizer.checkpoint import Checkpoint, Reader, Restored
-from quantizer.core import QuantizeError, natural_key, some
-from quantizer.model import plain_tensors, with_quantization
+from quantizer.core import QuantizeError, some
+from quantizer.model import decoder_of, empty_model, plain_tensors, routes
 
-
-def _emptied(_module: nn.Module, _name: str, value: Tensor) -> Any:
-    return None if value.is_meta else nn.Parameter(value.to("meta"), requires_grad=False)
-
-
-def _build(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise QuantizeError("running a model needs transformers; install nibblewise with its `eval` extra") from error
-    raw = with_quantization(checkpoint.config, None)
-    raw.pop("auto_map", None)  # A checkpoint's own code is never run.
-    if wrapper := TRANSFORMERS_WRAPPERS.get(raw.get("model_type", "")):
-        raw = {"architectures": [wrapper], "text_config": raw}
-    model_type = raw.get("model_type")
-    names = [name for name in raw.get("architectures") or () if isinstance(name, str)]
-    for table in ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"):
-        names += filter(None, [getattr(transformers.models.auto.modeling_auto, table).get(model_type)])
-    kinds = [getattr(transformers, name, None) for name in names]
-    kind: Any = next((k for k in kinds if isinstance(k, type) and issubclass(k, transformers.PreTrainedModel)), None)
-    elsewhere = "measure it with `quantize perplexity --server`, and calibrate it with --imatrix"
-    if kind is None:
-        raise QuantizeError(f"transformers {transformers.__version__} cannot run {model_type!r}; {elsewhere}")
-    # Buffers such as rotary frequencies are computed as usual; only the parameters stay empty.
-    hook = nn.modules.module.register_module_parameter_registration_hook(_emptied)
-    try:
-        config = kind.config_class.from_dict(raw | {"model_type": kind.config_class.model_type})
-        return kind._from_config(config, dtype=dtype, experts_implementation="eager").eval()  # noqa: SLF001
-    except Exception as error:
-        raise QuantizeError(f"transformers cannot build this {model_type!r} ({error}); {elsewhere}") from error
-    finally:
-        hook.remove()
+_ELSEWHERE = "measure it with `quantize perplexity --server`, and calibrate it with --imatrix"
 
 
 class Skeleton:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        self.model, self.device, self.dtype = _build(checkpoint, dtype), device, dtype
+        try:
+            self.model, self.device, self.dtype = empty_model(checkpoint, dtype), device, dtype
+            self.decoder, self.layers = decoder_of(self.model)
+            if any(
+                type(module) is type(self.decoder) and module is not self.decoder for module in self.model.modules()
+            ):
+                raise QuantizeError(f"{type(self.model).__name__} has several stacks of layers")
+        except QuantizeError as error:
+            raise QuantizeError(f"{error}; {_ELSEWHERE}") from error
         self._reader, self._tensors = Reader(checkpoint.paths(), device), plain_tensors(checkpoint)
         self._empty: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         self._paths = {module: name for name, module in self.model.named_modules()}
-        self.decoder = self.model.get_decoder()
-        lists = [child for child in self.decoder.children() if isinstance(child, nn.ModuleList)]
-        if not lists:
-            raise QuantizeError(f"{type(self.model).__name__} has no list of layers to run one at a time")
-        self.layers = max(lists, key=len)
+        self.trunk = self.decoder if self.model.base_model is self.model else self.model.base_model  # all but the head
         self._sources: dict[str, list[tuple[str, Any, str | None]]] = defaultdict(list)
         self.renamed: dict[str, str] = {}  # from the checkpoint's name to the model's
         self._route()
@@ -69,23 +41,12 @@ class Skeleton:
                     setattr(module, name, buffer.to(device))
 
     def _route(self) -> None:
-        """Finds, by transformers' own renaming rules, which of the checkpoint's tensors make each parameter."""
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-        transforms = get_model_conversion_mapping(self.model)
-        renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
-        converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        for name in sorted(self._tensors, key=natural_key):
-            key, pattern = rename_source_key(name, renamings, converters, self.model.base_model_prefix, self._empty)
-            if key not in self._empty and name in self._empty:
-                key, pattern = name, None
+        for name, (key, converter, pattern) in routes(self.model, self._tensors).items():
             self.renamed[name] = key
-            self._sources[key].append((name, by_pattern.get(pattern), pattern))
-        for tied, owner in (self.model.all_tied_weights_keys or {}).items():
-            if not self._sources[tied]:
-                self._sources[tied] = self._sources[owner]
+            self._sources[key].append((name, converter, pattern))
+        for tied, owner in (self.model.all_tied_weights_keys or {}).items():  # A checkpoint may hold either.
+            self._sources[tied] = self._sources[tied] or self._sources[owner]
+            self._sources[owner] = self._sources[owner] or self._sources[tied]
 
     def path(self, module: nn.Module) -> str:
         return self._paths[module]

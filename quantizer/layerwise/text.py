@@ -2,17 +2,23 @@
 
 import hashlib
 import io
+import re
+import shutil
+import tempfile
 import zipfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
+from model_registry import ModelConfig, needs_bos
 from quantizer.checkpoint import Store
 from quantizer.checkpoint.hub_calls import hub_call
 from quantizer.core import QuantizeError
+from quantizer.formats import CONFIG
 
 from .chat import ChatTemplate, settings_of, spelling
 from .corpus import Corpus, blocks, read_corpus
@@ -22,6 +28,9 @@ WIKITEXT_REPO, WIKITEXT_ARCHIVE = "ggml-org/ci", "wikitext-2-raw-v1.zip"
 WIKITEXT_MEMBER = "wikitext-2-raw/wiki.test.raw"
 WIKITEXT_SHA256 = "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08"
 _PASS_A_TEXT = "pass --text FILE, such as wiki.test.raw from WikiText-2 raw"
+_TOKENIZER = "tokenizer.json"
+_OTHER_VOCABULARIES = re.compile(r"vocab\.(json|txt)|[^/]*\.(model|tiktoken)|tekken\.json")
+_THEIR_SETTINGS = re.compile(r"merges\.txt|(config|tokenizer_config|special_tokens_map|added_tokens)\.json")
 _BLOCK, _SPARE_TOKENS = 1 << 16, 1024
 
 
@@ -40,34 +49,54 @@ def fetch_wikitext() -> bytes:
     return data
 
 
+def has_tokenizer(store: Store) -> bool:
+    return any(file == _TOKENIZER or _OTHER_VOCABULARIES.fullmatch(file) for file in store.files)
+
+
+def _converted(store: Store) -> Any:
+    from transformers import AutoTokenizer
+
+    wanted = (file for file in store.files if _OTHER_VOCABULARIES.fullmatch(file) or _THEIR_SETTINGS.fullmatch(file))
+    with tempfile.TemporaryDirectory() as folder:
+        for file in wanted:
+            shutil.copy(store.path(file), Path(folder, file))
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+
+
 class Tokenizer:
-    """tokenizer.json alone: it reproduces llama.cpp's ids, and runs no code from the checkpoint."""
+    """It reproduces llama.cpp's ids, and runs no code from the checkpoint."""
 
     def __init__(self, store: Store) -> None:
         try:
             import tokenizers
         except ImportError as error:
             raise QuantizeError("this needs tokenizers; install nibblewise with its `eval` extra") from error
-        if "tokenizer.json" not in store.files:
-            raise QuantizeError(f"{store.name} has no tokenizer.json; copy one into it")
+        if not has_tokenizer(store):
+            raise QuantizeError(
+                f"{store.name} has no tokenizer.json, nor a tokenizer of another kind; copy one into it"
+            )
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(store.path("tokenizer.json").read_text("utf-8-sig"))
+            if _TOKENIZER in store.files:
+                self._tokenizer = tokenizers.Tokenizer.from_str(store.path(_TOKENIZER).read_text("utf-8-sig"))
+            else:
+                self._tokenizer = _converted(store)
         except Exception as error:
-            raise QuantizeError(f"the tokenizer.json of {store.name} cannot be read ({error})") from error
+            name = _TOKENIZER if _TOKENIZER in store.files else "tokenizer"
+            raise QuantizeError(f"the {name} of {store.name} cannot be read ({error})") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.settings = settings_of(store, "tokenizer_config.json")
         self.template = ChatTemplate(store, self.settings)
-        self.bos = self._added_bos()
+        self.bos = self._added_bos(needs_bos(ModelConfig(settings_of(store, CONFIG))))
 
-    def _added_bos(self) -> int | None:
+    def _added_bos(self, forced: bool) -> int | None:
         marked = self._tokenizer.encode("a")
         if marked.special_tokens_mask[-1:] == [1] or self.settings.get("add_eos_token"):
             raise QuantizeError("this tokenizer appends an end token, which llama.cpp's protocol rejects")
         if marked.special_tokens_mask[:1] == [1]:
             return int(marked.ids[0])
         token = spelling(self.settings.get("bos_token"))
-        return self._tokenizer.token_to_id(token) if self.settings.get("add_bos_token") and token else None
+        return self._tokenizer.token_to_id(token) if (forced or self.settings.get("add_bos_token")) and token else None
 
     @property
     def size(self) -> int:

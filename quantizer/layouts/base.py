@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
+from model_registry import TABLES
 from quantizer.core import size
 from quantizer.model import Assignment, Group, Model, Schemes
 from schemes import Scheme
@@ -41,7 +42,7 @@ class StandardLayout(Layout):
     def group_refusal(self, group: Group, scheme: Scheme) -> str | None:
         if not self.serves(scheme):
             return f"{self.name} has no way to describe {scheme.name} ({group.name})"
-        if group.target.rule.plugin_only:
+        if group.target.rule.plugin_only or group.target.role in TABLES:
             return f"stock vLLM cannot build {group.name} quantized"
         if scheme != FP8_BLOCK:
             return None

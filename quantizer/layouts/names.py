@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from model_registry import Target, module_name
+from model_registry import ANY_BLOCK, Target, module_name
 from quantizer.model import Assignment, Model
 
 
@@ -20,7 +20,7 @@ def _spellings(target: Target) -> set[str]:
     """Within a layer, as regular expressions."""
     names = {target.place.rest, *target.server_names}
     if target.rule.role != "routed_expert":
-        return set(map(re.escape, names))
+        return {re.escape(name).replace(re.escape(ANY_BLOCK), r"(?:\w+\.)*") for name in names}
     # Stock vLLM asks about the layer's module, or about expert 0 under either spelling of its projections.
     blocks = {re.sub(r"(\.\d+)?\.[^.]+$", "", target.place.rest), *target.rule.server}
     return {re.escape(block) + r"(?:\.\d+\.\w+|\.(?:gate_up|down)_proj)?" for block in blocks}

@@ -35,6 +35,7 @@ def _missing_experts(model: Model) -> list[str]:
             before, _, after = target.place.rest.partition(f".{target.expert}.")
             numbers[before, after].add(target.expert or 0)
         count = routed.get(prefix) or max(map(len, numbers.values()))
+        count = min(count, model.checkpoint.sizes.experts or count)  # A router may have rows for shared or empty ones.
         for (before, after), present in numbers.items():
             missing += [f"{prefix}{before}.{e}.{after}" for e in range(count) if e not in present]
     return [f"these experts' matrices are missing: {some(missing)}"] if missing else []

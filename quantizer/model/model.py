@@ -1,15 +1,26 @@
 """What a checkpoint holds: fused groups of matrices that could be quantized, and everything else."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from model_registry import MLX_TURNED, Target, find_family, load_family, module_name
+from model_registry import (
+    MLX_TURNED,
+    Description,
+    Target,
+    build_family,
+    extended,
+    find_family,
+    module_name,
+    named_family,
+)
 from quantizer.checkpoint import FLOATS, Checkpoint, Logical, Matrix, is_mlx, split
 from quantizer.core import QuantizeError, some
 from schemes import Scheme
 
+from .evidence import derived_description
 from .reading import Reading, read_tensors
 
 
@@ -71,6 +82,8 @@ class Group:
 class Model(Reading):
     groups: tuple[Group, ...]
     notes: tuple[str, ...]
+    derived: Description | None = None
+    left_out: Mapping[str, str] = field(default_factory=dict)  # the source's tensors that no target has, and why
 
     def expert_layers(self) -> dict[str, list[Group]]:
         layers = defaultdict(list)
@@ -89,8 +102,18 @@ class Model(Reading):
 
 
 def read_model(checkpoint: Checkpoint, family_file: str | Path | None = None) -> Model:
-    known = load_family(Path(family_file)) if family_file else find_family(checkpoint.config)
-    reading = read_tensors(checkpoint, known)
+    known = named_family(family_file) if family_file else find_family(checkpoint.config)
+    notes, derived = list(checkpoint.notes), None
+    rules, model_type = known, checkpoint.config.get("model_type")
+    if known is None or known.derives:
+        try:
+            base = build_family(derived := derived_description(checkpoint))
+            rules = extended(known, base) if known else base
+            notes += [] if known else [f"the architecture {model_type!r} is unknown, so its rules are derived"]
+        except QuantizeError as error:
+            lack = "has no rules of its own" if known else "is unknown"
+            notes.append(f"the architecture {model_type!r} {lack}, so generic rules apply; none are derived: {error}")
+    reading = read_tensors(checkpoint, rules)
     family, targets = reading.family, reading.targets
     fused: dict[object, list[Member]] = defaultdict(list)
     for name, target in targets.items():
@@ -107,14 +130,10 @@ def read_model(checkpoint: Checkpoint, family_file: str | Path | None = None) ->
             f"this is an MLX conversion of {family.title}, whose names or norms differ from the original's in ways "
             "that cannot be told from its files; use the original BF16 or FP8 checkpoint"
         )
-    notes = list(checkpoint.notes)
-    if known is None:
-        model_type = checkpoint.config.get("model_type")
-        notes.append(f"the architecture {model_type!r} is unknown, so generic rules apply")
     if unknown := [name for name in unknown if targets[name].role == "unknown"]:
         notes.append(f"not recognised and left alone: {some(unknown, 24)}; `quantize inspect` drafts a --family file")
     groups = tuple(Group(tuple(own)) for own in fused.values())
-    return Model(checkpoint, reading.classify, targets, reading.stacks, groups, tuple(notes))
+    return Model(checkpoint, reading.classify, targets, reading.stacks, groups, tuple(notes), derived)
 
 
 def _members(tensor: Logical, target: Target, reading: Reading) -> list[Member]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from model_registry import Classifier, Shapes, Target
+from model_registry import DERIVED, Classifier, Shapes, Target
 from quantizer.checkpoint import Checkpoint, Logical
 
 
@@ -55,7 +55,7 @@ def orient(checkpoint: Checkpoint, targets: Mapping[str, Target], classify: Clas
         for stack in stacks:
             stored = stack.lies(fitting == [True])
             plain = stored or (stack.target.rule.transposed and not stack.tensor.is_plain)
-            doubt = _doubt(checkpoint, stack, fitting, classify.family.name == "decoder")
+            doubt = _doubt(checkpoint, stack, fitting, classify.family.name in ("decoder", DERIVED))
             found[stack.tensor.name] = Orientation(stored, plain, doubt)
     return found
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from model_registry import Target, divided_counts, layer_heads, needs_an_expert_a_rank
+from model_registry import TABLES, Target, divided_counts, layer_heads, needs_an_expert_a_rank
 from quantizer.core import QuantizeError
 from schemes import Scheme
 
 from .model import Group, Model
 
 SIZES = (2, 4, 8, 16)
+_VOCABULARY_PADDING = 64
 
 
 def _ranks(model: Model, target: Target, tp: int) -> int:
@@ -44,8 +45,12 @@ def split_fault(model: Model, group: Group, scheme: Scheme | None, tp: int) -> s
     for matrix, target in group.members:
         ranks, by_columns = _ranks(model, target, tp), target.rule.part in ("o", "down")
         length = matrix.columns if by_columns else matrix.rows
+        length += -length % _VOCABULARY_PADDING if target.role in TABLES else 0
         if length % ranks:
             return f"TP {tp} does not divide the width {length} of {matrix.name}"
+        groups = model.checkpoint.sizes.count("mamba_n_groups", "n_groups")
+        if scheme and groups and groups % ranks and matrix.name.endswith(".in_proj"):
+            return f"TP {tp} does not divide the {groups} Mamba groups, so vLLM can cut {matrix.name} only unquantized"
         if scheme and ranks > 1:
             multiple = scheme.column_alignment if by_columns else scheme.row_alignment
             if length // ranks % multiple:

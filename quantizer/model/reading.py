@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from model_registry import Classifier, Family, Target, built_in, find_family, module_name
+from model_registry import Classifier, Family, Target, built_in, extended, find_family, module_name
 from quantizer.checkpoint import Checkpoint, Restored
 from quantizer.core import natural_key
 
@@ -37,6 +37,7 @@ class Reading:
 
 def read_tensors(checkpoint: Checkpoint, family: Family | None = None) -> Reading:
     family = family or find_family(checkpoint.config) or built_in("decoder")
+    family = extended(family, built_in("decoder")) if family.derives else family
     classify = Classifier(family, checkpoint.tensors, checkpoint.sizes.layers)
     targets = {name: classify(module_name(name)) for name in sorted(checkpoint.tensors, key=natural_key)}
     return Reading(checkpoint, classify, targets, orient(checkpoint, targets, classify))

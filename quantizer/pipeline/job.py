@@ -10,8 +10,8 @@ from quantizer.calibration import given_measurements
 from quantizer.checkpoint import open_checkpoint
 from quantizer.core import Options, QuantizeError, allocates, flag, log, readable
 from quantizer.formats import Measurements
-from quantizer.model import Model, read_model
-from quantizer.planning import FITTED, Plan, Recipe, get_recipe, make_plan
+from quantizer.model import Model, read_model, with_tables, without_towers
+from quantizer.planning import FITTED, Plan, Recipe, get_recipe, make_plan, wanted_tables
 from quantizer.verification import require_intact
 
 from .naming import default_output
@@ -55,6 +55,8 @@ def open_job(source: str | Path, scheme: str | None, options: Options) -> Job:
     _check_flags(options)
     require_intact(checkpoint := open_checkpoint(source, options.revision))
     model = read_model(checkpoint, options.family)
+    model = without_towers(model) if options.text_only else model
+    model = with_tables(model, wanted_tables(model, recipe, options))
     return Job(model, recipe, options, given_measurements(model, options))
 
 

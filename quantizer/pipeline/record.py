@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from model_registry import compress
 from quantizer.checkpoint import read_manifest, side_files
 from quantizer.core import Options, Report, allocates, flag, readable, shell_path, shell_word
 from quantizer.formats import CARD, KERNELS, SOURCE_CARD, Run, Source, Stack, digest
@@ -18,7 +19,7 @@ from .naming import scheme_label
 _MEASURED_FILES = ("calibrate_text", "statistics", "imatrix")
 _FILES = {"family", *_MEASURED_FILES}
 _SHAPING = (
-    *("set", "exclude", "codebook", "keep_experts"),
+    *("set", "exclude", "text_only", "codebook", "keep_experts"),
     *("importance", "layout", "family", "shard_size", "calibrate", "calibrate_text", "statistics", "imatrix"),
     *("quick", "fit", "context", "sequences", "kv_dtype", "usable_memory", "target_size", "target_bits"),
 )
@@ -81,7 +82,8 @@ def run_record(job: Job, plan: Plan, report: Report) -> Run:
         roles=report.roles,
         worst=report.worst,
         tensor_parallel=report.tensor_parallel,
-        serve_flags=plan.fit.serve_flags,
+        serve_flags=plan.serve_flags,
+        left_out=tuple(compress(plan.model.left_out)),
     )
 
 

@@ -8,7 +8,7 @@ from quantizer.core import Report, RoleSummary, log, shell_path, some
 from quantizer.execution import Unit
 from quantizer.formats import KERNELS
 from quantizer.model import parallel_flags
-from quantizer.planning import Plan
+from quantizer.planning import Plan, unquantized_shares
 from quantizer.verification.errors import Errors, error_limit
 from quantizer.writer import UnitResult
 
@@ -63,12 +63,13 @@ def report_of(job: Job, plan: Plan, errors: Errors | None = None, notes: Iterabl
         serve=serve_commands(
             shell_path(job.output),
             plan.layout.needs_plugin,
-            plan.fit.serve_flags or parallel_flags(options.tp or 1, plan.expert_parallel),
+            [*([] if plan.fit.tp else parallel_flags(options.tp or 1, plan.expert_parallel)), *plan.serve_flags],
         ),
         allocation=plan.fit.allocation,
         memory_per_card=plan.fit.memory_per_card,
         relative_mse=errors.relative(),
         worst=errors.worst(),
+        unquantized=unquantized_shares(plan.model, plan.assignment),
     )
 
 

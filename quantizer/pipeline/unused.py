@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from quantizer.core import Options, allocates, calibrates, flag
+from quantizer.model import TEXT_ONLY
 from quantizer.planning import FITTED, Convert, Plan
 from schemes import Table
 
@@ -30,6 +31,8 @@ def unused_options(plan: Plan, options: Options) -> Iterator[str]:
         yield f"--device {options.device} chooses no worker with --ray, which uses every GPU of the cluster"
     if options.ray and options.gpu_streaming:
         yield "--gpu-streaming has no effect with --ray, whose GPU nodes always stream"
+    if options.text_only and TEXT_ONLY not in plan.model.left_out.values():
+        yield "--text-only has no effect: this model has no vision or audio tower"
     if options.quick and not calibrates(options):
         yield "--quick has no effect without --calibrate"
     if calibrates(options) and (limits := _given(options, "gpu_streaming", "max_memory")):

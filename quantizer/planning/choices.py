@@ -3,12 +3,13 @@
 import fnmatch
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from model_registry import FEED_FORWARD, ROLES, Target, module_name
+from model_registry import FEED_FORWARD, ROLES, TABLES, Target, module_name
 from quantizer.core import Options, QuantizeError, allocates, some
-from quantizer.model import Assignment, Group, Member, Model, Schemes
+from quantizer.layouts import layout_to_fit
+from quantizer.model import Assignment, Group, Member, Model, Schemes, has_tied_tables
 from schemes import IQ4_NL, Scheme, get_scheme
 
 from .recipes import Recipe, with_codebook
@@ -19,6 +20,8 @@ _ALIASES = {
     "shared_experts": ("shared_expert",),
     "mlp": ("dense_mlp",),
     "feed_forward": FEED_FORWARD,
+    "lm_head": ("head",),
+    "embeddings": ("embedding",),
 }
 
 
@@ -38,6 +41,8 @@ class _Choice:
         matrix, target = member
         if self.glob is None:
             return target.role in self.roles and (target.rule.quantize == "by_role" or self.scheme is None)
+        if target.role in TABLES and self.scheme:  # A glob like `*` has always meant the layers.
+            return False
         stacked = matrix.expert is not None
         return self.names(matrix.tensor.name, target) or (stacked and self.names(f"{matrix.name}.weight", target))
 
@@ -67,6 +72,25 @@ def _choices(recipe: Recipe, options: Options) -> list[_Choice]:
     return choices
 
 
+def wanted_tables(model: Model, recipe: Recipe, options: Options) -> set[str]:
+    """The roles of embedding and head that --set gives a scheme, or that a size may choose one for."""
+    if (options.fit or options.target_size) and layout_to_fit(
+        model, options.layout, recipe.roles.values()
+    ).needs_plugin:
+        return set(TABLES)
+    named = (key for key, name in options.set.items() if name.strip().lower() != "keep")
+    return {role for key in named for role in _choice(None, key, None).roles if role in TABLES}
+
+
+def _tied(choices: list[_Choice]) -> list[_Choice]:
+    """Either role then means the one table."""
+    own = [choice for choice in choices if set(choice.roles) & set(TABLES)]
+    if len({choice.scheme for choice in own}) > 1 and len({choice.roles for choice in own}) > 1:
+        flags = " and ".join(str(choice.flag) for choice in own)
+        raise QuantizeError(f"this model's head is tied to its embedding, so {flags} contradict each other; drop one")
+    return [replace(choice, roles=TABLES) if choice in own else choice for choice in choices]
+
+
 class Selection(NamedTuple):
     schemes: Schemes
     pinned: frozenset[Group]  # by a flag, so that --fit leaves them alone
@@ -75,6 +99,7 @@ class Selection(NamedTuple):
 
 def choose_schemes(model: Model, recipe: Recipe, options: Options) -> Selection:
     choices = _choices(recipe, options)
+    choices = _tied(choices) if has_tied_tables(model) else choices
     winners, used, obeyed, dragged = dict[Group, _Choice](), set[int](), set[int](), list[str]()
     for group in model.groups:
         last = []
@@ -116,10 +141,15 @@ def _check_unused(choice: _Choice, model: Model) -> None:
 
 def check_shapes(assignment: Assignment) -> None:
     for group, scheme in assignment.requested.items():
+        if scheme and group.target.role == "embedding" and not scheme.has_independent_rows:
+            raise QuantizeError(
+                f"{scheme.name} codes rows together, and {group.name} is read a row at a time; use one like rfi6"
+            )
         for matrix, _ in group.members:
             if scheme and not scheme.takes(matrix.rows, matrix.columns):
                 pattern, (rows, columns) = re.sub(r"(?<=\.)\d+(?=\.)", "*", matrix.name), scheme.shape_multiple
                 fault = f"is {matrix.columns} wide" if matrix.columns % columns else f"has {matrix.rows} rows"
+                pattern = group.target.role if group.target.role in TABLES else pattern
                 raise QuantizeError(
                     f"{matrix.tensor.name} {fault}, and {scheme.name} needs a multiple of "
                     f"{columns if matrix.columns % columns else rows}; pass --exclude '{pattern}' or "

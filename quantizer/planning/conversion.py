@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from model_registry import module_name
 from quantizer.checkpoint import DTYPE_NAMES, FLOATS, Logical, Matrix, Restored
 from quantizer.core import TensorChoice, some
 from quantizer.formats import Stack
@@ -14,7 +15,7 @@ from schemes import Scheme
 
 from .tasks import Convert, Slot, Task, copy_of
 
-KEEP, DECODED = "keep", "bf16"
+KEEP, DECODED, LEFT_OUT = "keep", "bf16", "left out"
 _choice = lru_cache(TensorChoice)  # Half a million tensors share a handful.
 
 
@@ -62,6 +63,9 @@ def convert(model: Model, assignment: Assignment, layout: Layout) -> Conversion:
             choice = TensorChoice(target.role, "+".join(sorted({label for _, label, _ in made})))
         for part in tensor.stored():
             choices[part.name] = choice
+    for name in model.left_out:
+        choice = _choice(model.classify(module_name(name)).role, LEFT_OUT)
+        choices |= {part.name: choice for part in model.checkpoint.tensors[name].stored()}
     return Conversion(tasks, stacks, choices, encoded, weights, output_bytes)
 
 
@@ -142,6 +146,8 @@ def conversion_notes(model: Model, result: Conversion, layout: Layout) -> list[s
             f"the source is already quantized ({', '.join(sorted(coarse))}), so requantizing is a double loss; "
             "start from the BF16 or FP8 model if there is one"
         )
+    for reason in dict.fromkeys(model.left_out.values()):
+        notes.append(f"left out, because {reason}: {some(n for n, own in model.left_out.items() if own == reason)}")
     if dropped := [extra.name for tensor in tensors for extra in tensor.extras]:
         notes.append(f"left out, because they only serve the source's format: {some(dropped)}")
     return notes

@@ -3,11 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
+from model_registry import text_only_config
 from quantizer.checkpoint import side_files
 from quantizer.core import Options, QuantizeError, allocates, parse_size, some
 from quantizer.formats import Measurements
 from quantizer.layouts import Layout, choose_layout, layout_to_fit
-from quantizer.model import Assignment, Model, Splits, check_sizes, expert_count, find_gaps, with_quantization
+from quantizer.model import (
+    TEXT_ONLY,
+    Assignment,
+    Model,
+    Splits,
+    check_sizes,
+    expert_count,
+    find_gaps,
+    with_quantization,
+)
 
 from .choices import check_shapes, choose_schemes
 from .conversion import Conversion, conversion_notes, convert
@@ -30,6 +40,7 @@ class Plan:
     tensor_parallel: str
     expert_parallel: bool
     fit: Fit
+    serve_flags: tuple[str, ...]  # that vLLM needs
     notes: tuple[str, ...]
 
 
@@ -63,7 +74,10 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
     notes += [super_expert_note(model, assignment, supers, layout.needs_plugin)] if supers else []
     notes += [*_unmeasured_note(assignment, measured), *conversion_notes(model, conversion, layout)]
     shards = place(conversion.tasks, parse_size(options.shard_size))
-    config = with_quantization(model.checkpoint.config, layout.config(model, assignment))
+    config, serve_flags = model.checkpoint.config, fitted.serve_flags
+    if options.text_only and TEXT_ONLY in model.left_out.values():
+        config = text_only_config(config) or config
+        serve_flags += ("--language-model-only",) if config is model.checkpoint.config else ()
     return Plan(
         model,
         recipe,
@@ -72,14 +86,16 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
         assignment,
         conversion,
         shards,
-        config,
+        with_quantization(config, layout.config(model, assignment)),
         splits.summary(),
         expert_parallel,
         fitted,
+        serve_flags,
         tuple(notes),
     )
 
 
 def _unmeasured_note(assignment: Assignment, measured: Measurements | None) -> list[str]:
-    absent = [g.name for g, s in assignment.requested.items() if s and measured and g.name not in measured.importance]
+    fed = (group for group, scheme in assignment.requested.items() if scheme and group.target.role != "embedding")
+    absent = [group.name for group in fed if measured and group.name not in measured.importance]
     return [f"no importance was measured for {some(absent)}, so the default applies there"] if absent else []

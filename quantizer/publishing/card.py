@@ -6,10 +6,14 @@ from typing import Any
 import yaml
 
 from model_registry import hub_id
-from quantizer.core import size
+from quantizer.core import size, unknown_share
 from quantizer.formats import KERNELS, SOURCE_CARD, UNQUANTIZED, Run, Source
 
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag")
+_UNKNOWN = (
+    "{:.0%} of it is tensors that no rule describes, which were left unquantized. A `--family` file, which "
+    "`quantize inspect MODEL --draft` starts, would take them.\n"
+)
 _BEGIN, _END = "<!-- perplexity -->", "<!-- end of perplexity -->"
 
 
@@ -70,6 +74,7 @@ def model_card(run: Run, source_card: bytes | None) -> bytes:
         "| Role | Scheme | Size | Bits per weight | Relative MSE |\n|---|---|---|---|---|",
         *rows,
         "\nRelative MSE is the sum of squared errors over the sum of squared weights.\n",
+        *([_UNKNOWN.format(share)] if (share := unknown_share(run.roles)) else []),
         f"{_BEGIN}\n{_END}\n",
         "## How it was made\n",
         "    " + " ".join(run.command.splitlines()),

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from model_registry import expand
 from quantizer.checkpoint import Checkpoint, Logical, Matrix, Reader, Restored, row_runs, split
 from quantizer.core import file_checksum, some
 from quantizer.formats import Manifest, Run
@@ -24,7 +25,7 @@ def compare(
 ) -> tuple[list[str], Errors]:
     ours, theirs = plain_tensors(output), plain_tensors(source)
     problems, sums = [], dict[str, tuple[float, float]]()
-    if lost := theirs.keys() - ours.keys():
+    if lost := theirs.keys() - ours.keys() - set(expand(manifest.run.left_out if manifest else ())):
         problems.append(f"the source's {some(lost)} did not reach the output")
     if added := ours.keys() - theirs.keys():
         problems.append(f"{some(added)} is not in the source")

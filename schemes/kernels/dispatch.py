@@ -74,13 +74,14 @@ def _mma_run(packed: Packed, config: GemmConfig, x: Tensor) -> int:
     return max(4, 8 // min(narrowest_plane, packed.scales.itemsize))
 
 
-def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
+def dequantize(packed: Packed, dtype: torch.dtype, in_panels: bool = True) -> Tensor:
     """[B, N, K], still balanced and rotated on the input side."""
     out = packed.row_scales.new_empty(*packed.row_scales.shape, packed.in_features, dtype=dtype)
     tile = (256, 256) if INTERPRETED else (64, 128) if packed.format.values == TRELLIS else (8, 512)
     rows, (block_n, block_k) = packed.row_scales.numel(), tile
     launch = dequantize_kernel[(triton.cdiv(rows, block_n) * triton.cdiv(packed.in_features, block_k),)]
-    launch(*_weights(packed), out, rows, _layout(packed), block_n, block_k)
+    layout = _layout(packed) if in_panels else _layout(packed)._replace(panels=0)
+    launch(*_weights(packed), out, rows, layout, block_n, block_k)
     return out
 
 
@@ -159,7 +160,7 @@ def route(topk_ids: Tensor, experts: int, block_m: int) -> Routes:
 
 def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
     (tokens, top_k), hidden, inner = topk_ids.shape, x.shape[1], experts.down[0][0].in_features
-    if hopper.takes_experts(x, top_k, experts):
+    if experts.activation.gated and hopper.takes_experts(x, top_k, experts):
         return hopper.routed_experts(x, topk_weights, topk_ids, experts)
     routes: dict[int, Routes] = {}
 
@@ -169,7 +170,8 @@ def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: E
             routes[config.block_m] = route(topk_ids, len(slots), config.block_m)
         gemm(x, packed, out, config, routes=routes[config.block_m], slots=slots)
 
-    projected, activated, results = (x.new_empty(tokens * top_k, size) for size in (2 * inner, inner, hidden))
+    sizes = experts.gate_up[0][0].out_features, inner, hidden
+    projected, activated, results = (x.new_empty(tokens * top_k, size) for size in sizes)
     for packed, slots in experts.gate_up:
         grouped_gemm(_rotated(x, packed, pdl=tokens > 8), packed, slots, projected)
     for packed, slots in experts.down:

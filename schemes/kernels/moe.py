@@ -11,12 +11,18 @@ from .repack import Packed
 
 
 class Activation(NamedTuple):
-    kind: str = "silu"  # or capped_silu, gelu, gelu_tanh, situ
+    kind: str = "silu"  # or capped_silu, gelu, gelu_tanh, situ; or relu2, for experts with no gate
     limit: float = 0.0  # 0 is none
     alpha: float = 1.0
     beta: float = 0.0
 
+    @property
+    def gated(self) -> bool:
+        return self.kind != "relu2"
+
     def apply(self, gate_up: Tensor) -> Tensor:
+        if not self.gated:
+            return gate_up.float().relu().square()
         gate, up = gate_up.float().chunk(2, -1)
         up = up.clamp(-self.limit, self.limit) if self.limit else up
         if self.kind == "silu":

@@ -9,7 +9,7 @@ from torch import Tensor
 from .configs import MAX_SPLIT_K_TILES
 from .device import uses_triton
 from .moe import Activation, Experts, reference
-from .repack import PLAIN, Packed, scheme_of
+from .repack import PLAIN, Packed, gathered, scheme_of
 
 _PER_BANK = len(Packed._fields[2:]) + 1  # its tensors, and its slots
 _SEPARATOR = "|"
@@ -59,6 +59,26 @@ def linear(x: Tensor, packed: Packed, bias: Tensor | None, counters: Tensor) -> 
     return _linear(x, packed.tensors(), packed.scheme, bias, counters)
 
 
+@torch.library.custom_op("nibblewise::rows", mutates_args=())
+def rows(ids: Tensor, tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) -> Tensor:
+    """[ids, K]: an embedding's look-up in a repacked matrix."""
+    from .dispatch import dequantize
+
+    packed = Packed(scheme, columns, *tensors)
+    if not len(ids):
+        return packed.row_scales.new_empty(0, columns, dtype=dtype)
+    found, transform = (
+        dequantize(gathered(packed, ids), torch.float32, in_panels=False)[0],
+        scheme_of(scheme).input_transform,
+    )
+    return (transform.inverse(found, packed.balance[0]) if transform else found).to(dtype)
+
+
+@rows.register_fake
+def _(ids: Tensor, tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) -> Tensor:
+    return tensors[0].new_empty(len(ids), columns, dtype=dtype)
+
+
 @torch.library.custom_op("nibblewise::routed_experts", mutates_args=())
 def _routed_experts(
     x: Tensor,
@@ -71,15 +91,15 @@ def _routed_experts(
     kind: str,
     constants: Sequence[float],
 ) -> Tensor:
-    banks = []
+    banks, activation = [], Activation._make([kind, *constants])
     for number, scheme in enumerate(schemes.split(_SEPARATOR)):
         *own, slots = tensors[number * _PER_BANK : (number + 1) * _PER_BANK]
-        in_features = x.shape[1] if number < gate_up_banks else tensors[0].shape[1] // 2
+        in_features = x.shape[1] if number < gate_up_banks else tensors[0].shape[1] // (1 + activation.gated)
         banks.append((Packed(scheme, in_features, *own), slots))
     run = reference
     if uses_triton(x.device) and len(x):
         from .dispatch import routed_experts as run
-    experts = Experts(banks[:gate_up_banks], banks[gate_up_banks:], local, Activation._make([kind, *constants]))
+    experts = Experts(banks[:gate_up_banks], banks[gate_up_banks:], local, activation)
     return run(x.contiguous(), topk_weights.contiguous(), topk_ids.contiguous(), experts)
 
 

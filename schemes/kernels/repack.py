@@ -131,6 +131,19 @@ def _panels(tensor: Tensor, columns: int) -> Tensor:
     return cut.transpose(1, 2).reshape(tensor.shape)
 
 
+def gathered(packed: Packed, ids: Tensor) -> Packed:
+    """Those rows of one matrix, each in one piece and so not in panels. A trellis has no such rows."""
+    panels = panel_count(packed.format, packed.out_features, packed.in_features)
+
+    def rows(tensor: Tensor) -> Tensor:
+        if not panels:
+            return tensor[:, ids]
+        cut = tensor.view(-1, panels, PANEL_ROWS, tensor.shape[2] // panels)
+        return cut[ids // PANEL_ROWS, :, ids % PANEL_ROWS].reshape(1, len(ids), -1)
+
+    return packed._replace(codes=rows(packed.codes), scales=rows(packed.scales), row_scales=packed.row_scales[:, ids])
+
+
 def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int) -> Packed:
     """From a scheme's tensors by row, each with a leading axis of matrices. No scheme means plain floats."""
     codes = tensors[scheme.codes_suffix if scheme else "weight"]

@@ -117,7 +117,7 @@ def test_three_cards_are_refused_for_qwen_and_two_are_named(tmp_path):
         assert re.search("4 KV heads.* 2 or 4 cards would fit", refused(*flags, "--fit", "3xR9700", *more))
     assert "4 KV heads" in refused(*flags, "--scheme", "rfa_s", "--tp", 3)
     # Two cards are too small, and three would be large enough.
-    assert "and 4 cards would" in refused(*flags, "--fit", "2x10GB", "--context", 50_000)
+    assert "and 4 cards would" in refused(*flags, "--fit", "2x8GB", "--context", 50_000)
 
 
 @pytest.mark.parametrize(

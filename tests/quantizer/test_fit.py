@@ -111,7 +111,7 @@ def test_trellis_codes_are_chosen_unless_a_scalar_scheme_is_named(dense):
         return {role.scheme for role in plan(dense, scheme, options=Options(target_bits=3.5)).roles} - {"keep"}
 
     assert chosen(None) == chosen("tcq3") and "tcq3" in chosen(None) and not chosen(None) & {"rfi2", "rfi3"}
-    assert all(name.startswith("rf") for name in chosen("rfa_rot"))
+    assert "rfi3" in chosen("rfa_rot") and not any(name.startswith("tcq") for name in chosen("rfa_rot"))
 
 
 def test_an_expert_that_matters_far_more_gets_its_own_scheme(tmp_path):

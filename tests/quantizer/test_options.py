@@ -175,12 +175,12 @@ def test_the_other_commands_warn_too(dense, out, tmp_path):
 
 
 def test_an_allocation_uses_the_codebook(dense):
-    report = quantize(dense, options=Options(target_bits=4.6, codebook=TABLE))
+    report = quantize(dense, "rfa_rot", options=Options(target_bits=4.6, codebook=TABLE))
     tables = [
         scheme["values"].get("entries")
         for scheme in config_of(report.output)["quantization_config"]["schemes"].values()
     ]
-    assert TABLE in tables and not report.notes and verify(report.output, dense).ok
+    assert TABLE in tables and "--codebook" not in str(report.notes) and verify(report.output, dense).ok
 
 
 @pytest.mark.parametrize(

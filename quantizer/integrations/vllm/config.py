@@ -8,13 +8,14 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from quantizer.formats import PLUGIN_METHOD, TUNING, read_plugin_config, tuned_for_this_card
 from schemes.builtin import FP8_BLOCK
 from schemes.kernels.configs import use_tuned
 
-from . import native_fp8
+from . import native_fp8, tables
 from .experts import PackedExpertsMethod
 from .linear import PackedLinearMethod
 from .served import Served
@@ -26,6 +27,16 @@ class NibblewiseConfig(QuantizationConfig):
         super().__init__()
         self._served = Served(read_plugin_config(raw))
         self._looked_for_tuning = False
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker gets a pickled copy."""
+        self.__dict__.update(state)
+        if self._served.has_tables:
+            tables.register_layers()
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._served.rename(hf_to_vllm_mapper.apply_list)
 
     @classmethod
     def get_name(cls) -> str:
@@ -56,9 +67,14 @@ class NibblewiseConfig(QuantizationConfig):
             if all_fp8 and native_fp8.serves_experts(layer):
                 return native_fp8.CountedFp8Experts(layer, self._served)
             return PackedExpertsMethod(layer.moe_config, schemes, self._served)
+        if isinstance(layer, VocabParallelEmbedding):
+            role = "head" if isinstance(layer, ParallelLMHead) else "embedding"
+            shape = layer.org_vocab_size, layer.embedding_dim
+            scheme = self._served.table(role, prefix, shape, tables.builds_a_draft())
+            return scheme and tables.PackedTableMethod(scheme)
         if not isinstance(layer, LinearBase):
             return None
-        if (scheme := self._served.linear(prefix)) is None:
+        if (scheme := self._served.linear(prefix, self.packed_modules_mapping)) is None:
             return UnquantizedLinearMethod()
         if scheme == FP8_BLOCK and native_fp8.serves_linear(layer):
             return native_fp8.CountedFp8Linear(self._served)

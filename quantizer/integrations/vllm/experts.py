@@ -33,8 +33,8 @@ def activation_of(moe: Any) -> Activation:
         return Activation("capped_silu", _STEP_LIMIT)
     if kind == "situ":
         return Activation("situ", 0.0, float(moe.activation_situ_beta), float(moe.activation_situ_linear_beta or 0))
-    if kind in ("gelu", "gelu_tanh"):
-        return Activation(kind)
+    if kind in ("gelu", "gelu_tanh", "relu2_no_mul"):
+        return Activation(kind.removesuffix("_no_mul"))
     raise QuantizeError(f"the plug-in has no expert activation {kind!r}; quantize to a standard layout")
 
 
@@ -62,20 +62,23 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         ranks, config = self.moe.moe_parallel_config.tp_size, get_current_vllm_config().model_config.hf_text_config
         width = unpadded_expert_width(config, intermediate_size_per_partition * ranks)
         slots = range(num_experts) if layer.expert_map is None else layer.expert_map.tolist()
-        for stem, part in (("w13", "gate"), ("w2", "down")):
+        activation = activation_of(self.moe)
+        self._parts = _PARTS if activation.gated else _PARTS | {"w1": "up"}
+        for stem, part in (("w13", "up"), ("w2", "down")):
             schemes = {self._schemes.get((expert, part)) for expert in range(len(slots))}
             for scheme in filter(None, schemes if part == "down" else ()):
                 loading.check_share(layer.layer_name, scheme, width // ranks, width, experts=True)
             # vLLM looks for a parameter for every tensor, also for those of another rank's experts.
             for name in {name for scheme in schemes for name in _suffixes(scheme)}:
                 loading.add_placeholder(layer, f"{stem}_{name}", params_dtype, partial(self._load, layer, name))
-        local, activation = [slot >= 0 for slot in slots], activation_of(self.moe)
+        local = [slot >= 0 for slot in slots]
         layer.quantized = QuantizedExperts(
             self._schemes, local, hidden_size, width, activation, params_dtype, ranks, self.moe.tp_rank
         )
 
     def _check_supported(self, layer: Any) -> None:
-        if self.moe.has_bias or layer.apply_router_weight_on_input or layer.expert_map_manager.num_fused_shared_experts:
+        weights_first = layer.apply_router_weight_on_input and self.moe.experts_per_token > 1
+        if self.moe.has_bias or weights_first or layer.expert_map_manager.num_fused_shared_experts:
             raise QuantizeError(
                 f"the plug-in serves no expert biases, input-side routing weights or fused shared experts "
                 f"({layer.layer_name}); turn shared-expert fusion off, or quantize to a standard layout"
@@ -94,7 +97,7 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        part = _PARTS[shard_id]
+        part = self._parts[shard_id]
         suffix = _suffixes(self._schemes.get((expert_id, part))).get(on_disk, on_disk)
         with loading.named(f"{layer.layer_name}.{expert_id}.{part}.{on_disk}"):
             return bool(layer.quantized.load(expert_id, part, suffix, loaded_weight))
@@ -110,4 +113,6 @@ class PackedExpertsMethod(FusedMoEMethodBase):
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         ids = topk_ids.view(torch.int32) if topk_ids.dtype == torch.uint32 else topk_ids
+        if layer.apply_router_weight_on_input:
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         return layer.quantized(x, topk_weights, ids)

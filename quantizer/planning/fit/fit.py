@@ -124,4 +124,7 @@ def _describe(items: Sequence[Item], requested: Schemes, apart: Collection[Group
         alike = set(schemes.values())
         choice = alike.pop() if len(alike) == 1 else ", ".join(f"{name} ({part})" for part, name in schemes.items())
         layers[module, choice].append(layer)
-    return tuple(f"{module}: {choice} in layers {ranges(own)}" for (module, choice), own in sorted(layers.items()))
+    return tuple(
+        f"{module}: {choice}" + (f" in layers {ranges(own)}" if own[0] >= 0 else "")
+        for (module, choice), own in sorted(layers.items())
+    )

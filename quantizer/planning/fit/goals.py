@@ -19,7 +19,7 @@ class Goal(ABC):
     """Sizes are those on disk, unless a subclass says otherwise."""
 
     def __init__(self, model: Model, options: Options) -> None:
-        self._model, self._options = model, options
+        self.model, self._options = model, options
         self.tp, self.expert_parallel = options.tp or 1, options.expert_parallel
 
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
@@ -27,7 +27,7 @@ class Goal(ABC):
 
     def splits(self, group: Group, scheme: Scheme) -> bool:
         whole = self.expert_parallel and group.target.expert is not None
-        return whole or not split_fault(self._model, group, scheme, self.tp)
+        return whole or not split_fault(self.model, group, scheme, self.tp)
 
     @abstractmethod
     def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
@@ -39,8 +39,8 @@ class Goal(ABC):
 
 class TargetSize(Goal):
     def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
-        tensors = len(self._model.targets) + 4 * sum(len(group.members) for group in self._model.groups)
-        rest = sum(kept_bytes(tensor) for tensor, _ in self._model.ungrouped()) + tensors * _HEADER_BYTES
+        tensors = len(self.model.targets) + 4 * sum(len(group.members) for group in self.model.groups)
+        rest = sum(kept_bytes(tensor) for tensor, _ in self.model.ungrouped()) + tensors * _HEADER_BYTES
         return parse_size(self._options.target_size or 0) - rest - sum(g.bytes_in(s) for g, s in fixed.items())
 
     def shortfall(self, missing: float, free: Sequence[Group]) -> str:

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from quantizer.layouts import Layout
-from quantizer.model import Group, Model
+from quantizer.model import Group, Model, has_tied_tables
 from schemes import Scheme
 from schemes.encoding import Statistics, encode
 
@@ -16,6 +16,8 @@ from .goals import Goal
 
 # With no measurement: a layer's parts matter about equally, however many weights each has (docs/fit.md).
 _BY_ROLE = {"routed_expert": 2.0, "dense_mlp": 1.5, "shared_expert": 0.7, "attention": 1.0, "linear_attention": 1.0}
+# Of all the layers together. A tied embedding is the head too.
+_TABLES = {"embedding": 0.05, "head": 0.3}
 _OUTPUT_SIDE = 0.6
 # Balancing and rotation lower the output error at the same weight error.
 _UNROTATED = 1.3
@@ -42,7 +44,7 @@ def items_of(model: Model, pinned: Collection[Group], apart: Collection[Group] |
     items: dict[object, Item] = defaultdict(list)
     for group in model.groups:
         target, by_role = group.target, all(target.rule.quantize == "by_role" for _, target in group.members)
-        if group not in pinned and by_role and target.role in _BY_ROLE:
+        if group not in pinned and by_role and target.role in _BY_ROLE | _TABLES:
             together = target.place.prefix, None if apart is None else (group in apart, target.rule.part == "down")
             items[group if target.expert is None else together].append(group)
     return list(items.values())
@@ -60,7 +62,7 @@ def outstanding_experts(model: Model, measured: Mapping[str, float]) -> set[Grou
     return found
 
 
-def _sensitivities(items: Sequence[Item], measured: Mapping[str, float]) -> list[float]:
+def _sensitivities(items: Sequence[Item], measured: Mapping[str, float], tied: bool) -> list[float]:
     """What was not measured gets its role's figure, scaled like the rest."""
     layers = Counter[str]()
     for group in (group for item in items for group in item if group.target.expert is not None):
@@ -72,7 +74,12 @@ def _sensitivities(items: Sequence[Item], measured: Mapping[str, float]) -> list
             return sum(group.weights for group in item) / layers[target.place.prefix]
         return _OUTPUT_SIDE if target.rule.part in ("o", "down") else 1
 
-    priors = [_BY_ROLE[item[0].target.role] * share(item) for item in items]
+    priors = [_BY_ROLE.get(item[0].target.role, 0) * share(item) for item in items]
+    total = sum(priors) or 1
+    priors = [
+        prior or total * _TABLES["head" if tied else item[0].target.role]
+        for item, prior in zip(items, priors, strict=True)
+    ]
     own = [sum(measured.get(group.name, 0.0) for group in item) for item in items]
     scale = sum(own) / sum(prior for prior, value in zip(priors, own, strict=True) if value) if any(own) else 1.0
     return [value or prior * scale for prior, value in zip(priors, own, strict=True)]
@@ -86,7 +93,7 @@ def build_menus(
     goal: Goal,
 ) -> list[list[Offer]]:
     menus = []
-    for item, sensitivity in zip(items, _sensitivities(items, measured), strict=True):
+    for item, sensitivity in zip(items, _sensitivities(items, measured, has_tied_tables(goal.model)), strict=True):
         # A layer's experts are alike, so one of each shape stands for the rest.
         alike: dict[object, list[Group]] = defaultdict(list)
         for group in item:
@@ -96,6 +103,7 @@ def build_menus(
         for scheme in dict.fromkeys([source, *schemes]):
             if scheme and any(
                 not all(scheme.takes(matrix.rows, matrix.columns) for matrix in group.matrices)
+                or (group.target.role == "embedding" and not scheme.has_independent_rows)
                 or layout.group_refusal(group, scheme)
                 or not goal.splits(group, scheme)
                 for group, *_ in alike.values()

@@ -45,7 +45,7 @@ class OnCards(Goal):
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         if group.target.role == "mtp":  # Loaded only for speculative decoding.
             return 0
-        rows, columns = rank_shape(self._model, group, self.tp, self.expert_parallel)
+        rows, columns = rank_shape(self.model, group, self.tp, self.expert_parallel)
         own = scheme.nbytes(rows, columns) if scheme else rows * columns * 2
         if group.target.expert is None:
             return own
@@ -59,7 +59,7 @@ class OnCards(Goal):
         """With everything that is in no group."""
         rest = (
             kept_bytes(tensor) / (self.tp if target.role in _CUT_BY_THE_SERVER else 1)
-            for tensor, target in self._model.ungrouped()
+            for tensor, target in self.model.ungrouped()
             if target.role != "mtp"
         )
         return sum(rest) + sum(self.size_of(group, scheme) for group, scheme in stored.items())

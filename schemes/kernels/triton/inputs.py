@@ -35,7 +35,7 @@ def _gated(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def input_kernel(
-    X: tl.tensor,  # [M, K], or gate and up [M, 2K] with an activation
+    X: tl.tensor,  # [M, K], or gate and up [M, 2K] with a gated activation
     Out: tl.tensor,  # [M, K]
     Balance: tl.tensor,  # [B, K]
     TopkIds: tl.tensor,  # [M]
@@ -58,6 +58,9 @@ def input_kernel(
             return
     if ACT is None:
         x = tl.load(X + row * K + column, mask=inside, other=0.0).to(tl.float32)
+    elif ACT.kind == "relu2":
+        x = tl.maximum(tl.load(X + row * K + column, mask=inside, other=0.0).to(tl.float32), 0.0)
+        x *= x
     else:
         gate = tl.load(X + row * 2 * K + column, mask=inside, other=0.0).to(tl.float32)
         up = tl.load(X + row * 2 * K + K + column, mask=inside, other=0.0).to(tl.float32)

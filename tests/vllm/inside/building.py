@@ -1,7 +1,7 @@
 """Cases that build a model but never run it, so that they need no kernel and only one of the ranks."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,11 +25,13 @@ def as_rank(case, number):
 
 
 def build(config, device, model_config=None):
+    from vllm.compilation.backends import set_model_tag
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.platforms import current_platform
 
     current_platform.current_device = lambda: device
-    with torch.device(device):
+    is_draft = model_config is not None and model_config is not config.model_config
+    with torch.device(device), set_model_tag("eagle_head") if is_draft else nullcontext():
         return initialize_model(config, model_config=model_config)
 
 

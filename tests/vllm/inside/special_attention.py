@@ -34,8 +34,8 @@ def delta_decode(A_log, dt_bias, q, k, v, a, b, states, slots, *_):
 def convolution_step(x, states, weight, bias, activation, slots, *_):
     window = torch.cat([states[int(slots)], x[0, :, None]], 1)
     states[int(slots)] = window[:, 1:]
-    assert activation == "silu" and bias is None
-    return F.silu((window.float() * weight).sum(1))[None].to(x.dtype)
+    mixed = (window.float() * weight).sum(1) + (0 if bias is None else bias)
+    return (F.silu(mixed) if activation else mixed)[None].to(x.dtype)
 
 
 def offset_norm(x, weight, epsilon):
@@ -88,3 +88,30 @@ def install_minimax_m3():
     norms.gemma_rmsnorm, norms.gemma_fused_add_rmsnorm = offset_norm, add_and_offset_norm
     _custom_ops.fused_minimax_m3_qknorm_rope_kv_insert = norm_and_rotate
     MiniMaxM3SparseAttention.forward = sparse_attention
+
+
+def scan_step(state, x, dt, A, B, C, D):
+    """One token of Mamba-2. `state` is [heads, head size, state size], and is updated."""
+    B, C = (value.repeat_interleave(len(x) // len(value), 0)[:, None] for value in (B, C))
+    state.mul_((dt * A).exp()[:, None, None]).add_((dt[:, None] * x)[..., None] * B)
+    return (state * C).sum(2) + D[:, None] * x
+
+
+def scan_prefill(out, states, x, dt, A, B, C, D, _gate, _starts):
+    for t in range(len(x)):
+        out[t] = scan_step(states[0], x[t], dt[t], A, B[t], C[t], D)
+
+
+def scan_decode(states, x, dt, A, B, C, D, _gate, dt_bias, _softplus, slots, _targets, _null, out, *_):
+    dt = F.softplus(dt[0, :, 0] + dt_bias[:, 0])
+    out[0] = scan_step(states[int(slots)], x[0], dt, A[:, 0, 0], B[0], C[0], D[:, 0])
+
+
+def install_mamba():
+    from vllm.model_executor.layers.fused_moe import config
+
+    operations = torch.ops._C
+    operations.mamba_chunk_scan_fwd_cpu, operations.selective_state_update_cpu = scan_prefill, scan_decode
+    operations.causal_conv1d_update_cpu_vec = convolution_step
+    # It lets only GPUs have experts with no gate, for want of a kernel of its own.
+    config.current_platform = types.SimpleNamespace(is_cuda_alike=lambda: True, is_rocm=lambda: False)

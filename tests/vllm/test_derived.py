@@ -1,0 +1,48 @@
+"""Real vLLM serves architectures whose rules are derived, and quantized embeddings and heads."""
+
+import pytest
+
+from quantizer import Options, quantize
+from scripts.tiny_models import tiny_model
+from tests.support.families import tiny_release
+from tests.support.models import tiny
+
+from .harness import ON_GPU
+from .test_families import check_loading
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
+HYBRIDS = ("nemotron_h", "granitemoehybrid", "lfm2", "falcon_h1")
+SAMPLE = ("phi3", "minicpm3", "nemotron_h", "llama4_text")
+OTHERS = ("granitemoehybrid", "lfm2", "falcon_h1", "qwen2", "olmo2", "opt", "glm4_moe", "mistral3", "qwen3_vl_moe")
+
+
+@pytest.mark.parametrize("model_type", [*SAMPLE, *(pytest.param(name, marks=pytest.mark.sweep) for name in OTHERS)])
+def test_log_probabilities(vllm, tmp_path, out, model_type):
+    quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out)
+    variables = {"STAND_IN_FOR_ATTENTION": "mamba"} if model_type in HYBRIDS else {}
+    assert vllm.gaps(out, variables, language_model_only=True).max() < 1e-3
+
+
+def test_a_tied_table_on_two_ranks(vllm, tmp_path, out):
+    """The second rank's share of this vocabulary ends in padding."""
+    quantize(
+        tiny(tmp_path / "source", "LlamaForCausalLM", vocab_size=300), "rfa", out, options=Options(set={"head": "rfi6"})
+    )
+    assert vllm.gaps(out, tensor_parallel_size=1 if ON_GPU else 2).max() < 1e-3
+
+
+@pytest.mark.skipif(ON_GPU, reason="its attention has stand-ins for the CPU only")
+def test_a_text_only_qwen3_5_with_its_tables_and_its_draft(vllm, tmp_path, out):
+    """vLLM gives this model's embedding no quantization config."""
+    options = Options(text_only=True, set={"head": "tcq4", "embedding": "rfa_rot"})
+    quantize(tiny_release(tmp_path, "qwen3_5"), "rfa_s", out, options=options)
+    assert vllm.gaps(out, {"STAND_IN_FOR_ATTENTION": "qwen3_5"}, dtype="bfloat16", block_size=128).mean() < 0.04
+    check_loading(vllm, out, "qwen3_5")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "minimax_m3", "deepseek_v3"])
+def test_other_families_load_without_towers_and_with_tables(vllm, tmp_path, out, family):
+    options = Options(text_only=True, set={"head": "rfi6", "embedding": "rfi6"})
+    report = quantize(tiny_release(tmp_path, family), "rfa_s", out, options=options)
+    check_loading(vllm, out, family, language_model_only="--language-model-only" in report.serve[-1])
