@@ -18,7 +18,7 @@ from .family import (
     named_family,
 )
 from .kv_cache import KV_BYTES, KvCache, Workload
-from .parallel import divided_counts, needs_an_expert_a_rank
+from .parallel import can_be_pipelined, divided_counts, needs_an_expert_a_rank, stage_holds
 from .patterns import compress, expand, ranges
 from .quirks import (
     MLX_SHIFTED,
@@ -31,6 +31,7 @@ from .quirks import (
     needs_bos,
     padded_rows,
     sglang_finds_quark_block_scales,
+    stock_vllm_quantizes_head,
     text_only_config,
     unpadded_expert_width,
     why_not_quantized,

@@ -13,7 +13,6 @@ from .patterns import ranges
 from .rules import RegistryError
 
 KV_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "fp8": 1}
-_BATCHES_IN_FLIGHT = 2  # vLLM keeps their tokens beyond a sliding window while it reads a prompt.
 _STATE_BYTES = 3 * 4  # Two float32 copies, for prefix caching, each padded and with its convolution's state.
 _INDEX_SCALE_BYTES = 4
 # For each output of DeepSeek V4's compressors: a float32 value and score, and a fifth for the pages' padding.
@@ -26,10 +25,11 @@ class Workload(NamedTuple):
     sequences: int
     kv_bytes: int
     batch_tokens: int
+    batches: int = 2  # in flight; vLLM keeps their tokens beyond a sliding window while it reads a prompt
 
     def tokens(self, window: int | None) -> int:
         """How many a layer holds, over all sequences."""
-        in_flight = _BATCHES_IN_FLIGHT * self.batch_tokens
+        in_flight = self.batches * self.batch_tokens
         return min(self.sequences * self.context, self.sequences * (window or self.context) + in_flight)
 
 
@@ -41,20 +41,31 @@ class KvCache:
     rows_of: Callable[[str], int]  # of any other tensor, or 0
 
     def nbytes(self, tp: int, workload: Workload) -> int:
-        kinds: dict[object, list[int]] = defaultdict(list)
-        for layer, matrices in self.layers.items():
+        return self.by_stage(tp, workload)(range(max(self.layers, default=0) + 1))
+
+    def by_stage(self, tp: int, workload: Workload) -> Callable[[range], int]:
+        """The bytes for a pipeline stage, from its layers."""
+        kinds: dict[object, dict[int, int]] = defaultdict(dict)
+        for layer, matrices in sorted(self.layers.items()):
             if self._has_state(layer):
-                kinds["state"].append(workload.sequences * _state_size(self.config) // tp * _STATE_BYTES)
+                kinds["state"][layer] = workload.sequences * _state_size(self.config) // tp * _STATE_BYTES
             if _attends(matrices) and not shares_cache(self.config, layer):
                 kind, size = self._attention(matrices, tp, workload)
-                kinds[kind].append(size)
+                kinds[kind][layer] = size
         if unknown := self._unknown():
-            largest = max(kinds.values(), key=max, default=[0])
-            largest += [max(largest)] * len(unknown)
-        # vLLM allocates for equally large groups of layers of one kind, and pads each kind's last group.
+            largest = max(kinds.values(), key=lambda sizes: max(sizes.values()), default={0: 0})
+            largest |= dict.fromkeys(unknown, max(largest.values()))
+        # vLLM deals each kind's layers out to equally large groups, and pads a stage's groups to its largest.
         counts = sorted(map(len, kinds.values())) or [1]
-        group = counts[-1] if counts[-1] < counts[0] * _SIMILAR_COUNTS else counts[0]
-        return sum(sum(sizes) + -len(sizes) % group * max(sizes) for sizes in kinds.values())
+        size = counts[-1] if counts[-1] < counts[0] * _SIMILAR_COUNTS else counts[0]
+        groups = [(sizes, -(-len(sizes) // size), max(sizes.values())) for sizes in kinds.values()]
+
+        def nbytes(layers: range) -> int:
+            held = [[sizes[layer] for layer in layers if layer in sizes] for sizes, _, _ in groups]
+            most = max((-(-len(own) // count) for own, (_, count, _) in zip(held, groups, strict=True)), default=0)
+            return sum(sum(own) + (most * n - len(own)) * top for own, (_, n, top) in zip(held, groups, strict=True))
+
+        return nbytes
 
     @property
     def has_states(self) -> bool:

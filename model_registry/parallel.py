@@ -1,5 +1,6 @@
 """The counts in a config that vLLM must divide among tensor-parallel ranks."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ _VOCABULARY_PADDING = 64
 _WHOLE_TOWERS = ("gemma3n", "gemma4", "kimi", "muse")
 # vLLM refuses these more ranks than experts, even where it cuts every expert.
 _AN_EXPERT_A_RANK = ("cohere2", "ernie", "exaone", "hy_v", "laguna", "lfm2", "mimo", "minimax_m", "qwen", "step")
+# vLLM builds these models' embedding, or head, only on the pipeline stage that uses it. Others hold it on all.
+_ON_ONE_STAGE = {
+    "embedding": "llama|mistral|qwen[23]|minimax_m2|deepseek_v(2|3|32)|glm_moe_dsa|glm4_moe",
+    "head": "llama|mistral|qwen[23]|minimax_m2|deepseek_v(2|3|32)|glm_moe_dsa|glm4_moe|qwen3_5(_moe)?",
+}
 
 
 class Divided(NamedTuple):
@@ -52,3 +58,12 @@ def _counts(config: ModelConfig, layers: Iterable[int]) -> Iterator[tuple[int | 
 
 def needs_an_expert_a_rank(config: ModelConfig) -> bool:
     return config.model_type.startswith(_AN_EXPERT_A_RANK)
+
+
+def can_be_pipelined(config: ModelConfig) -> bool:
+    """Not if a layer reads another's KV cache."""
+    return not config.count("num_kv_shared_layers")
+
+
+def stage_holds(config: ModelConfig, table: str, first: bool, last: bool) -> bool:
+    return (last if table == "head" else first) or not re.fullmatch(_ON_ONE_STAGE[table], config.model_type)

@@ -34,6 +34,12 @@ _KEPT = {
     "llama4": ((r"[qk]_proj|v_proj", "vLLM reorders the rows of q and k as it loads them"),),
 }
 
+# Model types whose head vLLM builds with the quantization config.
+_QUANTIZED_HEADS = (
+    "llama|mistral|mixtral|qwen2|qwen3(_5)?(_moe)?(_text)?|phi3|gemma[34](_text)?|granite.*|deepseek_v(2|3|32)|"
+    "glm4_moe(_lite)?|glm_moe_dsa|kimi_k3|minimax_m[23]|nemotron_h|lfm2|exaone4|apertus"
+)
+
 # SGLang's name for an MTP layer that the checkpoint numbers after the others.
 SGLANG_DRAFT = "model.decoder"
 _SGLANG_RENAMES_SCALES = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "kimi_k2", "kimi_k25", "kimi_k3")
@@ -104,3 +110,7 @@ def is_draft_table(target: Target) -> bool:
 def needs_bos(config: ModelConfig) -> bool:
     """llama.cpp gives Gemma 4 one, whatever its tokenizer's files say."""
     return config.model_type.startswith("gemma4")
+
+
+def stock_vllm_quantizes_head(config: ModelConfig) -> bool:
+    return bool(re.fullmatch(_QUANTIZED_HEADS, config.model_type))

@@ -1,10 +1,22 @@
 """nibblewise's Python API. What is not named here is private, and may change."""
 
-from .api import dequantize, perplexity, plan, push, quantize, verify
+from .api import compare, dequantize, load, perplexity, plan, push, quantize, verify
 from .core import VERSION as __version__
-from .core import Options, Perplexity, QuantizeError, Report, RoleSummary, TensorChoice, Verification
+from .core import (
+    Compared,
+    Comparison,
+    Options,
+    Perplexity,
+    QuantizeError,
+    Report,
+    RoleSummary,
+    TensorChoice,
+    Verification,
+)
 
 __all__ = [
+    "Compared",
+    "Comparison",
     "Options",
     "Perplexity",
     "QuantizeError",
@@ -13,7 +25,9 @@ __all__ = [
     "TensorChoice",
     "Verification",
     "__version__",
+    "compare",
     "dequantize",
+    "load",
     "perplexity",
     "plan",
     "push",

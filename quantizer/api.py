@@ -1,9 +1,22 @@
 """The public functions. Each imports its job when called, so that `import quantizer` needs no torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from .core import Options, Perplexity, QuantizeError, Report, Verification, log, normalised, user_errors
+from .core import (
+    Comparison,
+    Options,
+    Perplexity,
+    QuantizeError,
+    Report,
+    Verification,
+    log,
+    normalised,
+    readable,
+    user_errors,
+)
 
 
 @user_errors()
@@ -73,6 +86,7 @@ def perplexity(
 ) -> Perplexity:
     """Perplexity by llama.cpp's protocol and, with a `base`, the KL divergence from it."""
     from .commands import perplexity as job
+    from .evaluation import score
 
     card = job.check_recordable(model) if record else None
     if server is not None and base is None:
@@ -80,7 +94,9 @@ def perplexity(
             log.warning("--device and --dtype have no effect with --server, which runs the model")
         result = job.measure_server(server, model, text, chunks, context, progress)
     elif server is None and model is not None:
-        result = job.measure(model, base, text, chunks, context, device, dtype, progress)
+        names = [name for name in (model, base) if name is not None]
+        tokens, _, passes = job.run_passes(names, text, chunks, context, device, dtype, progress)
+        result = score(tokens, *passes)
     else:
         raise QuantizeError("pass --model, or --server without --base: a server gives no full distributions")
     if card:
@@ -90,8 +106,48 @@ def perplexity(
 
 @user_errors()
 @normalised
+def compare(
+    models: Sequence[str | Path],
+    base: str | Path,
+    *,
+    text: str | Path | None = None,
+    chunks: int | None = None,
+    context: int = 512,
+    device: str | None = None,
+    dtype: str | None = None,
+    record: bool = False,
+    plot: str | Path | None = None,
+    progress: bool = False,
+) -> Comparison:
+    """`perplexity` of each model against one base, which runs once."""
+    from .commands import compare as job
+    from .commands.perplexity import check_recordable, run_passes
+    from .commands.perplexity import record as write_into
+
+    cards = [check_recordable(model) for model in models if record]
+    if plot:
+        job.check_plot(Path(plot))
+    passes = run_passes([*models, base], text, chunks, context, device, dtype, progress)
+    found = Comparison(base=readable(str(base)), models=tuple(job.compared(models, *passes)))
+    for card, result in zip(cards, found.models, strict=False):
+        write_into(card, result, base, text, context)
+    if plot:
+        job.draw(found, Path(plot))
+    return found
+
+
+@user_errors()
+@normalised
 def push(folder: str | Path, repo: str, *, private: bool = False, overwrite: bool = False) -> str:
     """Verifies an output, uploads it to the Hub repository `ORG/NAME`, and returns its address."""
     from .publishing.push import push_folder
 
     return push_folder(Path(folder), repo, private, overwrite)
+
+
+@user_errors()
+def load(folder: str | Path, **kwargs: Any) -> Any:
+    """A transformers model, whose weights stay packed on a GPU. It takes the arguments of `from_pretrained`."""
+    from .inference.loading import load_model
+
+    return load_model(normalised(lambda model: model)(folder), kwargs)

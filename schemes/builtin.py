@@ -2,10 +2,11 @@
 
 import itertools
 from dataclasses import replace
+from functools import cache
 
 from .codecs.fp8 import BlockScales, Float8
 from .codecs.scalar.codec import Search
-from .codecs.scalar.scales import E4M3Scales, E8M0Scales, Float16Scales, Int8Scales
+from .codecs.scalar.scales import E4M3Scales, E8M0Scales, Float16Scales, Int8Scales, PositiveScales
 from .codecs.scalar.values import E2M1, IQ4_NL, Integers, Table
 from .codecs.trellis.codec import TrellisCodec
 from .scheme import Scheme
@@ -49,6 +50,31 @@ RFA = Scheme(
 )
 
 
+INTEGER_GROUPS = (32, 64, 128)  # those that stock vLLM runs on every card
+_INTEGER_STEPS = {4: (0, -28, -20, -14, -10, -7, -4, -2, 4, 9, 14), 8: (0, 1, 2, 3, 4, 6)}
+
+
+@cache
+def integers(bits: int, group: int, precision: str = "bfloat16") -> Scheme:
+    """compressed-tensors' `pack-quantized`."""
+    ending = "" if group == 32 else f"_g{group}"
+    return Scheme(
+        f"int{bits}{ending}",
+        Integers(bits),
+        PositiveScales(group, precision),
+        search=Search(steps=_INTEGER_STEPS[bits]),
+        summary=f"integers, a positive scale in the model's dtype per {group}",
+        aliases=(f"w{bits}a16{ending}",),
+    )
+
+
+def is_stock_integers(scheme: Scheme) -> bool:
+    scales, bits = scheme.scales, scheme.codec.bits
+    if not isinstance(scales, PositiveScales) or bits not in _INTEGER_STEPS or scales.group not in INTEGER_GROUPS:
+        return False
+    return scheme == integers(bits, scales.group, scales.precision)
+
+
 def _rotated(base: Scheme) -> Scheme:
     summary = f"{base.name}, balanced and rotated"
     return replace(base, name=f"{base.name}_rot", rotated=True, summary=summary, aliases=())
@@ -88,6 +114,11 @@ BUILT_IN = (
     _rfi(Integers(5), Search(steps=(0, -4, -2, 2, 4, 6, 8, 11)), "integers"),
     _rfi(Integers(6), Search(steps=(0, -2, -1, 1, 2, 3, 4, 5)), "integers"),
     _rfi(Integers(8), Search(steps=(0, 1, 2, 3, 4)), "integers"),
+)
+# Another package may have had one of these names first, and keeps it.
+NEWER = (
+    *(integers(4, group) for group in INTEGER_GROUPS),
+    integers(8, 32),
     # The multipliers were searched for the least error on Gaussian weights.
     *itertools.starmap(_tcq, [(2, 12, 0x9691514D), (3, 13, 0x97AFE92F), (4, 14, 0x8D8C2CA9), (5, 14, 0x3E1F7832)]),
 )

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from .builtin import NEWER
 from .catalog import all_schemes, kinds_of
 from .codecs.fp8 import BlockScales, Float8
-from .codecs.scalar.scales import GroupScales
+from .codecs.scalar.scales import GroupScales, PositiveScales
 from .codecs.scalar.values import Integers, Table
 from .errors import SchemeError
 from .hadamard.reference import ROTATION
@@ -21,7 +22,8 @@ def _fields(part: Any) -> dict[str, Any] | None:
 
 def describe(scheme: Scheme) -> dict[str, Any]:
     own = {} if scheme.scales is None else {"values": _fields(scheme.values), "scales": _fields(scheme.scales)}
-    if own and not scheme.output_transform and (scheme.rotated or not scheme.input_transform):
+    in_version_1 = own and not isinstance(scheme.scales, PositiveScales)
+    if in_version_1 and not scheme.output_transform and (scheme.rotated or not scheme.input_transform):
         return own | {"rotation": ROTATION if scheme.rotated else 0}
     return own | {part: _fields(getattr(scheme, part)) for part in _PARTS[bool(own) :]}
 
@@ -32,7 +34,7 @@ def from_description(name: str, description: Mapping[str, Any]) -> Scheme:
     def build(part: str, *known: Any) -> Any:
         if (settings := description.get(part)) is None:
             return None
-        kinds = {kind.kind: kind for kind in known or kinds_of(*all_schemes()).values()}
+        kinds = {kind.kind: kind for kind in known or kinds_of(*all_schemes(), *NEWER).values()}
         if settings["kind"] not in kinds:
             raise SchemeError(f"its {part} {settings['kind']!r} is unknown; install the package that provides it")
         own = {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}

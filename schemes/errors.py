@@ -4,3 +4,7 @@ class SchemeError(ValueError):
 
 class BadTensor(SchemeError):
     """A checkpoint's tensor does not fit its module. The message continues from the tensor's name."""
+
+
+class WrongResult(SchemeError):
+    """An encoder or a kernel disagrees with the reference on this machine."""

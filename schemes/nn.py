@@ -41,7 +41,7 @@ class Bank(nn.Module):
         self, scheme: Scheme | None, count: int, shape: tuple[int, int], dtype: torch.dtype, shared_input: bool = False
     ) -> None:
         super().__init__()
-        self.scheme, self._key, self._columns = scheme, scheme_key(scheme), shape[1]
+        self.scheme, self.shape, self._key, self._columns = scheme, shape, scheme_key(scheme), shape[1]
         self._specs, self._seen = stored_specs(scheme, *shape), set[tuple[str, int]]()
         self._repacked = False
         self.staged: dict[str, Tensor] = {}
@@ -51,6 +51,12 @@ class Bank(nn.Module):
             slots = 1 if shared_input and suffix == INPUT_VECTOR else count
             # Ones, so that dummy weights divide by no zero.
             self.staged[suffix] = torch.ones(slots, *spec.shape, dtype=spec.dtype if scheme else dtype)
+        # The bulk keeps its names when it is repacked, since a server offloads parameters by name.
+        self._names = {suffix: suffix for suffix in self._specs} | {next(iter(self._specs)): "codes"}
+        self._names |= {"weight_scale": "scales"} if "weight_scale" in self._specs else {}
+        for suffix in (suffix for suffix, name in self._names.items() if name in _PACKED):
+            self.staged[suffix] = nn.Parameter(self.staged[suffix], requires_grad=False)
+            setattr(self, self._names[suffix], self.staged[suffix])
 
     def load(
         self, slot: int, suffix: str, tensor: Tensor, shape: tuple[int, int], runs: Iterable[Rows], rank: int = 0
@@ -81,21 +87,27 @@ class Bank(nn.Module):
             count = -(-length // span)
             target.narrow(0, first // span, count).copy_(tensor.narrow(0, source // span, count))
 
+    def decoded(self, slot: int, rows: int) -> Tensor:
+        """float32: the first rows of a matrix that has been loaded and is not yet repacked."""
+        own = {suffix: tensor[slot % len(tensor)] for suffix, tensor in self.staged.items()}
+        own = {s: t[: -(-rows // span)] if (span := self._specs[s].row_span) else t for s, t in own.items()}
+        return self.scheme.decode(own) if self.scheme else own["weight"].to(torch.float32, copy=True)
+
     def repack(self) -> None:
         """As parameters, so that a server can count, move and offload them."""
-        tensors, self.staged = self.staged, {}
+        tensors, self.staged = {suffix: tensor.data for suffix, tensor in self.staged.items()}, {}
         on_kernels = uses_triton(next(iter(tensors.values())).device)
         self._repacked = self.scheme is None or (on_kernels and self.scheme.has_kernels)
         if self._repacked:
             tensors = dict(zip(_PACKED, prepare(self.scheme, tensors, self._columns).tensors(), strict=True))
         for name, tensor in tensors.items():
-            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+            self.register_parameter(self._names.get(name, name), nn.Parameter(tensor, requires_grad=False))
 
     def packed(self, x: Tensor) -> Packed:
         """What multiplies `x`. Without a kernel for the scheme, that is decoded for each use."""
         if self._repacked:
             return Packed(self._key, self._columns, *[getattr(self, name) for name in _PACKED])
-        tensors = [getattr(self, suffix) for suffix in self._specs]
+        tensors = [getattr(self, name) for name in self._names.values()]
         dtype = x.dtype if uses_triton(x.device) else torch.float32
         return prepare(None, {"weight": ops.decode(tensors, self._key, self._columns, dtype)}, self._columns)
 
@@ -103,7 +115,7 @@ class Bank(nn.Module):
         """[ids, K] of the first matrix, if the scheme's rows are independent."""
         if self._repacked:
             return ops.rows(ids, [getattr(self, name) for name in _PACKED], self._key, self._columns, dtype)
-        own = [getattr(self, suffix) for suffix in self._specs]
+        own = [getattr(self, name) for name in self._names.values()]
         own = [
             tensor[:, ids] if spec.row_span else tensor for tensor, spec in zip(own, self._specs.values(), strict=True)
         ]
@@ -145,9 +157,9 @@ class QuantizedExperts(nn.Module):
         tp_rank: int = 0,
     ) -> None:
         super().__init__()
-        self._activation, self._local, self._rank = activation, local, tp_rank
+        self.activation, self._local, self._rank = activation, local, tp_rank
         self._sizes, self._share = (hidden_size, intermediate_size), intermediate_size // tp_size
-        self._places: dict[tuple[int, str], tuple[Bank, int]] = {}
+        self.places: dict[tuple[int, str], tuple[Bank, int]] = {}
         self.awaited: set[tuple[int, str, str]] = set()  # expert, part and suffix
         self.gate_up: Any = nn.ModuleList()
         self.down: Any = nn.ModuleList()
@@ -162,18 +174,16 @@ class QuantizedExperts(nn.Module):
                 members[schemes.get((expert, parts[0]))].append(expert)
             for scheme, experts in members.items():
                 banks.append(bank := Bank(scheme, len(experts), shape, dtype, shared_input=banks is self.gate_up))
-                self._places |= {(e, part): (bank, slot) for slot, e in enumerate(experts) for part in parts}
+                self.places |= {(e, part): (bank, slot) for slot, e in enumerate(experts) for part in parts}
                 self.awaited.update(itertools.product(experts, parts, bank.staged))
 
     def load(self, expert: int, part: str, suffix: str, tensor: Tensor) -> bool:
         """Takes a tensor of a whole matrix. False if another rank holds that expert."""
-        if (place := self._places.get((expert, part))) is None:
+        if (place := self.places.get((expert, part))) is None:
             return False
         (hidden, intermediate), share = self._sizes, self._share
-        shape, run = (
-            (intermediate, hidden),
-            Rows(self._rank * share, share * (part == "up" and self._activation.gated), share),
-        )
+        first = share if part == "up" and self.activation.gated else 0
+        shape, run = (intermediate, hidden), Rows(self._rank * share, first, share)
         if part == "down":
             shape, run = (hidden, intermediate), Rows(0, 0, hidden)
         place[0].load(place[1], suffix, tensor, shape, [run], self._rank)
@@ -183,7 +193,7 @@ class QuantizedExperts(nn.Module):
     def repack(self) -> None:
         for bank in (*self.gate_up, *self.down):
             bank.repack()
-            own = {expert: slot for (expert, _), (holder, slot) in self._places.items() if holder is bank}
+            own = {expert: slot for (expert, _), (holder, slot) in self.places.items() if holder is bank}
             device = next(bank.parameters()).device
             slots = torch.tensor([own.get(e, -1) for e in range(len(self._local))], dtype=torch.int32, device=device)
             bank.register_buffer("slots", slots, persistent=False)
@@ -191,4 +201,4 @@ class QuantizedExperts(nn.Module):
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         gate_up, down = [[(bank.packed(x), bank.slots) for bank in banks] for banks in (self.gate_up, self.down)]
-        return ops.routed_experts(x, topk_weights, topk_ids, Experts(gate_up, down, self.local, self._activation))
+        return ops.routed_experts(x, topk_weights, topk_ids, Experts(gate_up, down, self.local, self.activation))

@@ -27,9 +27,9 @@ class Sample(NamedTuple):
     natural: int
 
 
-def calibration_sample(store: Store, text: str | Path | None) -> Sample:
+def calibration_sample(store: Store, text: str | Path | Sequence[str] | None) -> Sample:
     tokenizer, draw = Tokenizer(store), random.Random(0)
-    ids = _built_in(tokenizer, draw) if text is None else _own_text(tokenizer, Path(text))
+    ids = _built_in(tokenizer, draw) if text is None else _own_text(tokenizer, text)
     natural = len(ids) // CONTEXT
     noise = [int(draw.random() * tokenizer.size) for _ in range(min(RANDOM_SEQUENCES, -(-natural // 3)) * CONTEXT)]
     return Sample(tokenizer.chunks(ids[: natural * CONTEXT] + noise, CONTEXT), natural)
@@ -47,10 +47,14 @@ def _built_in(tokenizer: Tokenizer, draw: random.Random) -> list[int]:
     return ids[:wanted]
 
 
-def _own_text(tokenizer: Tokenizer, path: Path) -> list[int]:
-    with path.open("rb") as stream:
-        pieces, special = read_corpus(stream, str(path), tokenizer.template)
-        kept, sha256 = _thinned(blocks(pieces, _BLOCK))
+def _own_text(tokenizer: Tokenizer, text: str | Path | Sequence[str]) -> list[int]:
+    if isinstance(text, str | Path):
+        with Path(path := str(text)).open("rb") as stream:
+            pieces, special = read_corpus(stream, path, tokenizer.template)
+            kept, sha256 = _thinned(blocks(pieces, _BLOCK))
+    else:
+        path, special = "calibrate_text", False
+        kept, sha256 = _thinned(blocks(iter(["\n\n".join(text)]), _BLOCK))
     if sha256 == WIKITEXT_SHA256:
         raise QuantizeError(f"{path} is the text that `quantize perplexity` measures with; calibrate on another one")
     if len(kept) <= MOST_SEQUENCES:

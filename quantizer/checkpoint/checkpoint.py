@@ -11,7 +11,17 @@ from typing import Any
 
 from model_registry import ModelConfig, hub_id
 from quantizer.core import QuantizeError, log, natural_key, some
-from quantizer.formats import CONFIG, INDEX, MANIFEST, Manifest, digest, parse_json, parse_manifest
+from quantizer.formats import (
+    CONFIG,
+    INDEX,
+    MANIFEST,
+    NEEDS_PACKAGE,
+    WEIGHTS_KEY,
+    Manifest,
+    digest,
+    parse_json,
+    parse_manifest,
+)
 
 from .detection import resolve
 from .header import MAX_JSON_BYTES, Stored, read_header
@@ -96,8 +106,9 @@ def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoin
     for files in shard_sets(file for file in shards if file not in read and not file.startswith(_SEPARATE)):
         more, own = _omitted(store, files, stored)
         stored, notes = stored | more, notes + own
-    if named := config.pop("transformers_weights", None):  # transformers would look for that file in the output.
-        notes.append(f"transformers_weights ({named}) in {CONFIG} is left out; the weights are those of {some(read)}")
+    # transformers would look for that file in the output.
+    if (named := config.pop(WEIGHTS_KEY, None)) and named != NEEDS_PACKAGE:
+        notes.append(f"{WEIGHTS_KEY} ({named}) in {CONFIG} is left out; the weights are those of {some(read)}")
     if not stored:
         raise QuantizeError(f"{model} holds no tensors; download it again")
     return Checkpoint(store, config, index, stored, tuple(notes))

@@ -1,15 +1,16 @@
 """Groups stored tensors into logical ones, choosing each decoder from dtypes and shapes."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
 from quantizer.core import QuantizeError
 from quantizer.formats import PLUGIN_METHOD, plugin_suffix, read_plugin_config
 from schemes import Scheme
-from schemes.builtin import MXFP4, NVFP4
+from schemes.builtin import INTEGER_GROUPS, MXFP4, NVFP4, integers
 
 from .encodings import Affine, Encoding, Packed, ScaledFloat8
 from .header import BITS, DTYPE_NAMES, DTYPES, FLOATS, SUB_BYTE, Stored
@@ -141,6 +142,10 @@ def _take_quantized(module: str, name: str, parts: dict[str, Stored], config: Ma
     if width * 8 % (bits * groups):
         raise _misfit(codes, scale)
     label = f"MLX affine {bits}-bit" if codes.dtype == "U32" else f"INT{bits}"
+    group = width * 8 // (bits * groups)
+    if codes.dtype == "I32" and group in INTEGER_GROUPS:
+        scheme = integers(bits, group, str(DTYPES[scale.dtype]).removeprefix("torch."))
+        return Logical(name, (*lead, width * 8 // bits), _packed(label, bits, scheme), own, extras)
     return Logical(name, (*lead, width * 8 // bits), _affine(label, bits), own, extras)
 
 
@@ -216,14 +221,29 @@ def _mlx_bits(module: str, width: int, groups: int, config: Mapping[str, Any]) -
     )
 
 
+def module_matcher(entries: Iterable[str]) -> Callable[[str], bool]:
+    """For the `targets` or `ignore` of compressed-tensors, or Quark's `exclude`."""
+    exact = set(entries)
+    patterns = [re.compile(entry[3:]) for entry in exact if entry.startswith("re:")]
+    return lambda name: name in exact or any(pattern.match(name) for pattern in patterns)
+
+
 def _integer_bits(codes: Stored, config: Mapping[str, Any]) -> int:
     groups = quantization_config(config).get("config_groups")
-    declared = (
-        [group.get("weights") for group in groups.values() if isinstance(group, dict)]
-        if isinstance(groups, dict)
-        else []
-    )
-    bits = {entry.get("num_bits") for entry in declared if isinstance(entry, dict) and entry.get("type") == "int"}
-    if not codes.name.endswith(".weight_packed") or bits not in (set(), {4}, {8}):
+    declared = [
+        (group["weights"].get("num_bits"), group.get("targets"))
+        for group in (groups.values() if isinstance(groups, dict) else ())
+        if isinstance(group, dict) and isinstance(group.get("weights"), dict) and group["weights"].get("type") == "int"
+    ]
+    module, _, suffix = codes.name.rpartition(".")
+    bits = [own for own, _ in declared]
+    if any(own != bits[0] for own in bits):  # A name or a pattern goes before the class.
+        listed = [(own, list(map(str, targets))) for own, targets in declared if isinstance(targets, list)]
+        try:
+            bits = [own for own, targets in listed if module_matcher(targets)(module)]
+        except re.error as error:
+            raise QuantizeError(f"a target in config.json is no regular expression ({error}); mend it") from error
+        bits = bits or [own for own, targets in listed if "Linear" in targets] or [None]
+    if suffix != "weight_packed" or any(own != bits[0] or own not in (4, 8) for own in bits):
         raise QuantizeError(f"{codes.name} holds packed integers of unknown or mixed width; {_USE_THE_ORIGINAL}")
-    return 8 if bits == {8} else 4
+    return 8 if 8 in bits else 4

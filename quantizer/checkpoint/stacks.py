@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from quantizer.core import QuantizeError
 from quantizer.formats import Stack
 
-from .reader import matrices_of
+from .reader import Reader, matrices_of
 from .tensors import Logical, Matrix
 
 
@@ -40,6 +42,17 @@ class Restored(NamedTuple):
     def matrices(self) -> list[Matrix]:
         """Expert by expert."""
         return [matrix for tensor in self.tensors for matrix in matrices_of(tensor)]
+
+
+def read_restored(reader: Reader, restored: Restored, dtype: torch.dtype) -> torch.Tensor:
+    if len(restored.tensors) == 1 and not restored.transposed:
+        return reader.whole(restored.tensors[0], dtype)
+    matrices = restored.matrices()
+    out = torch.empty(len(matrices), matrices[0].rows, matrices[0].columns, dtype=dtype, device=reader.device)
+    for target, matrix in zip(out, matrices, strict=True):
+        reader.fill(target, matrix)
+    out = out.view(restored.shape[0], -1, matrices[0].columns)
+    return out.transpose(1, 2) if restored.transposed else out
 
 
 def restore(tensors: Mapping[str, Logical], stacks: Mapping[str, Stack]) -> dict[str, Restored]:

@@ -9,7 +9,7 @@ from quantizer import api
 from quantizer.core import VERSION, Options
 
 from .group import Commands, echo
-from .summary import report_json, report_text
+from .summary import report_json
 
 
 @click.group(cls=Commands, invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -39,7 +39,7 @@ from .summary import report_json, report_text
 @click.option(
     "--keep-experts", multiple=True, metavar="LAYER:EXPERT,...", help="Keep these at source precision. Repeats."
 )
-@click.option("--fit", metavar="CARDS", help="Choose schemes to fit cards like 8xR9700 or 2x24GB.")
+@click.option("--fit", metavar="CARDS", help="Choose schemes to fit cards like 8xR9700, 7900XTX, 32GB+24GB or auto.")
 @click.option("--context", metavar="N", help="With --fit, like 128k. [default: the model's longest]")
 @click.option("--sequences", metavar="N", help="With --fit: how many at once. [default: 1]")
 @click.option("--kv-dtype", metavar="auto|fp8", help="With --fit. [default: 16 bits]")
@@ -83,7 +83,7 @@ def main(
         raise click.UsageError("Missing option --model.")
     job = api.plan if dry_run else api.quantize
     report = job(model, scheme, output, options=Options(**flags, progress=True))
-    echo(json.dumps(report_json(report)) if as_json else report_text(report, dry_run))
+    echo(json.dumps(report_json(report)) if as_json else str(report))
 
 
 def _was_given(ctx: click.Context, parameter: click.Parameter) -> bool:

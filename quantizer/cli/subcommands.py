@@ -1,18 +1,21 @@
 """The flags of the subcommands."""
 
 import json
+import sys
+from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from quantizer import api
-from quantizer.core import QuantizeError, normalised, table, user_errors
+from quantizer.core import QuantizeError, normalised, readable, table, user_errors, worst_lines
 
 from .group import echo
 from .main import main
-from .summary import worst_lines
+from .summary import comparison_text, diagnosis_text
 
 
 @main.command()
@@ -113,17 +116,28 @@ def inspect(model: str, draft: bool, revision: str | None = None, family: Path |
         echo(job.draft(found) if draft else job.describe(found))
 
 
+def _scoring_flags(command: Any) -> Any:
+    flags = [
+        click.option("--text", metavar="FILE", help="[default: WikiText-2 raw, from the Hub]"),
+        click.option("--chunks", metavar="N", help="[default: all]"),
+        click.option("--context", default="512", metavar="N", show_default=True),
+        click.option("--device", metavar="cpu|cuda[:N]", help="[default: the GPU if there is one]"),
+        click.option(
+            "--dtype", metavar="float32|bfloat16|float16", help="[default: float32, or bfloat16 for huge layers]"
+        ),
+        click.option("--record", is_flag=True, help="Write the result into the model card."),
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
+    ]
+    for option in reversed(flags):
+        command = option(command)
+    return command
+
+
 @main.command()
 @click.option("--model", metavar="MODEL", help="A source or a quantized checkpoint.")
 @click.option("--base", metavar="MODEL", help="Also measure the KL divergence from this model.")
 @click.option("--server", metavar="URL", help="Measure a running vLLM instead.")
-@click.option("--text", metavar="FILE", help="[default: WikiText-2 raw, from the Hub]")
-@click.option("--chunks", metavar="N", help="[default: all]")
-@click.option("--context", default="512", metavar="N", show_default=True)
-@click.option("--device", metavar="cpu|cuda[:N]", help="[default: the GPU if there is one]")
-@click.option("--dtype", metavar="float32|bfloat16|float16", help="[default: float32, or bfloat16 for huge layers]")
-@click.option("--record", is_flag=True, help="Write the result into the model's card.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_scoring_flags
 def perplexity(as_json: bool, **flags: Any) -> None:
     """Measure perplexity as llama.cpp does, one layer at a time."""
     result = api.perplexity(**flags, progress=True)
@@ -139,3 +153,59 @@ def perplexity(as_json: bool, **flags: Any) -> None:
             ("Same top token", f"{result.same_top:.3%} +/- {result.same_top_error:.3%}"),
         ]
     echo(table([*rows, ("Scored", f"{result.tokens:,} tokens in {result.chunks} chunks")]))
+
+
+@main.command()
+@click.argument("models", metavar="DIR...", nargs=-1, required=True)
+@click.option("--base", required=True, metavar="MODEL", help="Their source.")
+@click.option("--plot", metavar="FILE", help="Draw KL divergence against size, as .png, .svg or .pdf.")
+@_scoring_flags
+def compare(as_json: bool, **flags: Any) -> None:
+    """Measure several checkpoints against their source, which runs once."""
+    found = api.compare(**flags, progress=True)
+    echo(json.dumps(asdict(found)) if as_json else comparison_text(found))
+
+
+@main.command()
+@click.argument("model", metavar="DIR")
+@click.option("--prompt", metavar="TEXT", help="[default: a conversation, a line at a time]")
+@click.option("--max-tokens", default="512", metavar="N", show_default=True, help="Of each answer.")
+@click.option("--device", metavar="cpu|cuda[:N]", help="[default: the GPU if there is one]")
+@normalised
+def chat(model: str, max_tokens: int, prompt: str | None = None, device: str | None = None) -> None:
+    """Try a checkpoint in transformers, without a server."""
+    if prompt is not None and not prompt.strip():
+        raise click.UsageError("--prompt is empty.")
+    with user_errors():
+        from quantizer.commands.chat import run
+
+        run(model, [readable(prompt)] if prompt else _typed(), device, max_tokens, partial(click.echo, nl=False))
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        click.echo("> " * sys.stdin.isatty(), nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield from filter(None, [readable(line.strip())])
+
+
+@main.command()
+@click.option("--model", metavar="DIR", help="Check only what this output needs.")
+@click.option("--device", metavar="cpu|cuda[:N]", help="[default: the GPU if there is one]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def doctor(as_json: bool, **flags: Any) -> None:
+    """Check every encoder and kernel on this machine, and time them."""
+    from quantizer.commands.doctor import run
+
+    try:
+        with user_errors():
+            found = run(**flags)
+    except QuantizeError as error:
+        if as_json:
+            echo(json.dumps({"ok": False, "error": str(error)}))
+        raise
+    checks = [check._asdict() | {"ok": not check.fault} for check in found.checks]
+    echo(json.dumps({"ok": found.ok, **found._asdict(), "checks": checks}) if as_json else diagnosis_text(found))
+    if not found.ok:
+        raise QuantizeError("some results are wrong on this machine; please report what is printed above")

@@ -1,17 +1,14 @@
-"""A report, for people and for programs."""
+"""What the commands print."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import asdict
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from quantizer.core import Report, TensorChoice, size, some, table, unknown_share
+from quantizer.core import Comparison, Report, TensorChoice, size, table
 
-_UNKNOWN = (
-    "\n{:.0%} of the output is tensors that no rule describes, which stay unquantized. To take them, run `quantize "
-    "inspect MODEL --draft > family.toml`, give a rule to what is `unknown` there, and pass --family family.toml."
-)
+if TYPE_CHECKING:
+    from quantizer.commands.doctor import Diagnosis
 
 
 def report_json(report: Report) -> dict[str, Any]:
@@ -25,52 +22,35 @@ def report_json(report: Report) -> dict[str, Any]:
     }
 
 
-def worst_lines(worst: Iterable[tuple[str, float]]) -> list[str]:
-    rows = [(f"  {error:.3g}", name) for name, error in worst]
-    return ["Worst tensors, by relative MSE:", table(rows)] if rows else []
-
-
-def _unquantized_lines(report: Report) -> list[str]:
-    rows = [(f"  {share:.0%}", cause) for cause, share in report.unquantized.items() if share >= 0.01]
-    return [f"{sum(report.unquantized.values()):.0%} of the weights stay unquantized:", table(rows)] if rows else []
-
-
-def _fit_lines(report: Report) -> list[str]:
-    lines = ["Allocation:", *(f"  {line}" for line in report.allocation)] if report.allocation else []
-    if memory := {part: f"{count / 2**30:.1f} GiB" for part, count in report.memory_per_card.items()}:
-        lines.append(
-            "Memory per card: {weights} weights + {kv_cache} KV cache + {overhead} overhead, of {usable} usable".format(
-                **memory
-            )
-        )
-    return lines
-
-
-def report_text(report: Report, dry_run: bool) -> str:
-    rows = [("role", "scheme", "weights", "size", "bits", "" if dry_run else "relative MSE")]
-    for role in report.roles:
-        error = "" if role.relative_mse is None else f"{role.relative_mse:.3g}"
-        rows.append(
-            (role.role, role.scheme, f"{role.weights:,}", size(role.output_bytes), f"{role.bits_per_weight:.2f}", error)
-        )
-    skipped = defaultdict(list)
-    for file, reason in report.skipped_files.items():
-        skipped[reason].append(file)
-    total = "" if report.relative_mse is None else f", relative MSE {report.relative_mse:.3g}"
+def diagnosis_text(found: "Diagnosis") -> str:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for scheme, name, fault, speed in found.checks:
+        figure = "" if speed is None else f" {speed:.3g}{' M/s' if name == 'encoder' else 'x'}"
+        cells[scheme][name] = "WRONG" if fault else f"ok{figure}"
+    names = list(dict.fromkeys(check.name for check in found.checks))
+    rows = [("scheme", *names), *((scheme, *(own.get(name, "-") for name in names)) for scheme, own in cells.items())]
     return "\n".join(
         [
-            f"{'Would write' if dry_run else 'Wrote'} {report.output} ({report.family}, {report.layout} layout)\n",
+            ", ".join(f"{name} {number}" for name, number in found.versions.items()),
+            f"{found.device}\n",
             table(rows),
-            f"\n{size(report.source_bytes)} -> {size(report.output_bytes)}, "
-            f"{report.bits_per_weight:.2f} bits per weight{total}",
-            *_unquantized_lines(report),
-            *worst_lines(report.worst),
-            *_fit_lines(report),
-            *([f"The {report.calibration}."] if report.calibration else []),
-            *(f"Skipped, as {reason}: {some(files, 20)}" for reason, files in skipped.items()),
-            f"{report.tensor_parallel}.",
-            "\nTo serve it:",
-            *(f"  {command}" for command in report.serve),
-            *([_UNKNOWN.format(share)] if (share := unknown_share(report.roles)) else []),
+            "\nAn encoder's speed is in million weights a second, and a kernel's is over bfloat16, for M tokens.",
+            *(f"{check.scheme}, {check.name}: {check.fault}" for check in found.checks if check.fault),
+            *found.notes,
+            *(["All results are right."] if found.ok else []),
         ]
     )
+
+
+def comparison_text(found: Comparison) -> str:
+    rows = [("model", "size", "bits", "perplexity", "KL divergence", "KL above the best", "same top token")]
+    for own in found.models:
+        above = f"{own.kl_difference:.5f} +/- {own.kl_difference_error:.5f}" if own.kl_difference else "the best"
+        perplexity, kl = f"{own.perplexity:.3f} +/- {own.perplexity_error:.3f}", f"{own.kl:.5f} +/- {own.kl_error:.5f}"
+        same = f"{own.same_top:.2%} +/- {own.same_top_error:.2%}"
+        rows.append((own.model, size(own.size_bytes), f"{own.bits_per_weight:.2f}", perplexity, kl, above, same))
+    first = found.models[0]
+    base = (
+        f"The base, {found.base}, has a perplexity of {first.base_perplexity:.3f} +/- {first.base_perplexity_error:.3f}"
+    )
+    return f"{table(rows)}\n\n{base}, on {first.tokens:,} tokens in {first.chunks} chunks."

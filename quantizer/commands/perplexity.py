@@ -1,14 +1,15 @@
 """Measures a model, by itself or against its source."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch import Tensor
 
-from quantizer.checkpoint import Folder, Store, open_checkpoint, open_store, read_manifest
+from quantizer.checkpoint import Checkpoint, Folder, Store, open_checkpoint, open_store, read_manifest
 from quantizer.core import Perplexity, QuantizeError, log, readable, write_durably
 from quantizer.core.devices import one_device
-from quantizer.evaluation import Server, run_pass, score
+from quantizer.evaluation import Pass, Server, run_pass
 from quantizer.formats import CARD, MANIFEST
 from quantizer.layerwise import Runner, choose_dtype, has_tokenizer, text_chunks
 from quantizer.publishing.card import with_perplexity
@@ -22,17 +23,17 @@ def _chunks(store: Store, text: str | Path | None, context: int, count: int | No
     return chunks
 
 
-def measure(
-    model: str | Path,
-    base: str | Path | None,
+def run_passes(
+    names: Sequence[str | Path],
     text: str | Path | None,
     count: int | None,
     context: int,
     device: str | None,
     dtype: str | None,
     progress: bool,
-) -> Perplexity:
-    checkpoints = [open_checkpoint(name) for name in (model, base) if name is not None]
+) -> tuple[Tensor, list[Checkpoint], list[Pass]]:
+    """The base, if there is one, is the last."""
+    checkpoints = [open_checkpoint(name) for name in names]
     for checkpoint in checkpoints:
         require_intact(checkpoint)
         for note in checkpoint.notes:
@@ -42,9 +43,13 @@ def measure(
     where = one_device(device)
     precision = choose_dtype(checkpoints[0], where, dtype)
     runners = [Runner(checkpoint, where, precision, progress) for checkpoint in checkpoints]
-    if len({runner.vocabulary for runner in runners}) > 1:
-        raise QuantizeError(f"{model} and {base} have different vocabularies; --base must be the model's source")
-    return score(chunks, *(run_pass(runner, chunks, store.name) for runner, store in zip(runners, stores, strict=True)))
+    for name, runner in zip(names, runners, strict=True):
+        if runner.vocabulary != runners[-1].vocabulary:
+            raise QuantizeError(
+                f"{name} and {names[-1]} have different vocabularies; --base must be the model's source"
+            )
+    passes = [run_pass(runner, chunks, store.name) for runner, store in zip(runners, stores, strict=True)]
+    return chunks, checkpoints, passes
 
 
 def measure_server(
@@ -60,7 +65,9 @@ def measure_server(
 
 def check_recordable(model: str | Path | None) -> Path:
     if model is None or not (Path(model) / MANIFEST).is_file():
-        raise QuantizeError("--record writes into the card of an output of nibblewise, and --model is not one")
+        raise QuantizeError(
+            f"--record writes into the card of an output of nibblewise, and {model or '--server'} is not one"
+        )
     if not os.access(model, os.W_OK):
         raise QuantizeError(f"--record writes into {model}, which is read-only; drop --record")
     return Path(model) / CARD

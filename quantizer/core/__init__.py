@@ -6,5 +6,6 @@ from .errors import BadWeights, QuantizeError, user_errors
 from .files import OpenFiles, Placed, sync_file, transfer, write_durably
 from .messages import log, natural_key, parse_size, progress_bar, readable, shell_path, shell_word, size, some, table
 from .options import Options, allocates, calibrates, flag
-from .results import CalibrationCost, Perplexity, Report, RoleSummary, TensorChoice, Verification, unknown_share
+from .results import CalibrationCost, Compared, Comparison, Perplexity, Report, RoleSummary, TensorChoice, Verification
+from .summary import unknown_share, worst_lines
 from .version import VERSION

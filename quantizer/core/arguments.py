@@ -52,6 +52,20 @@ def _model(value: Any) -> str | Path:
     return _expanded(value) if isinstance(value, str) else _path(value)
 
 
+def _models(value: Any) -> tuple[str | Path, ...]:
+    _require(models := tuple(map(_model, [value] if isinstance(value, os.PathLike) else _several(value))))
+    return models
+
+
+def _texts(value: Any) -> Path | tuple[str, ...]:
+    """One string is a path."""
+    if isinstance(value, str | bytes | os.PathLike):
+        return _path(value)
+    texts = tuple(_several(value))
+    _require(not isinstance(value, Mapping) and "".join(texts).encode())  # Joining and encoding refuse what is no text.
+    return texts
+
+
 def _count(value: Any) -> int:
     _require(not isinstance(value, bool))
     if isinstance(value, str):
@@ -132,7 +146,9 @@ def _options(value: Any) -> Options:
 # Each reader, what it takes, and the arguments that it reads. It raises ValueError or TypeError for anything else.
 _KINDS: list[tuple[Callable[[Any], Any], str, str]] = [
     (_model, "a folder, a Hub id or a short name (save a loaded model with save_pretrained)", "model base source"),
-    (_path, "a path", "folder output text family calibrate_text statistics save_statistics imatrix"),
+    (_path, "a path", "folder output text family statistics save_statistics imatrix plot"),
+    (_models, "a list of folders, Hub ids or short names", "models"),
+    (_texts, "a path, or a list of strings", "calibrate_text"),
     (_text, "a string", "scheme layout revision fit ray push repo server"),
     (_count, "a whole number from 1, like 8, 100,000 or 128k", "tp threads context sequences chunks max_tokens"),
     (_positive, "a positive number, like 4.5", "target_bits"),
@@ -159,7 +175,7 @@ _MAY_BE_EMPTY |= {"tp", "context", "sequences", "usable_memory", "device", "kv_d
 def _normal(name: str, value: Any, default: Any) -> Any:
     if value is None and default is not inspect.Parameter.empty:
         return default
-    label = name if name in ("folder", "repo", "options", "progress") else flag(name)
+    label = name if name in ("folder", "models", "repo", "options", "progress") else flag(name)
     if name in _MAY_BE_EMPTY and default is None and isinstance(value, str | int | float | dict) and not value:
         log.warning(f"{label} is {value!r}, so its default applies")
         return None

@@ -24,7 +24,7 @@ class Options:
 
     # What is measured first.
     calibrate: bool = False
-    calibrate_text: str | Path | None = None
+    calibrate_text: str | Path | Sequence[str] | None = None
     quick: bool = False
     statistics: str | Path | None = None
     save_statistics: str | Path | None = None

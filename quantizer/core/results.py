@@ -1,11 +1,12 @@
 """What the API returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from .messages import duration, size
+from .summary import report_text
 
 
 class TensorChoice(NamedTuple):
@@ -62,11 +63,18 @@ class Report:
     tensor_parallel: str
     serve: tuple[str, ...]
     allocation: tuple[str, ...]  # what --fit or a target chose
-    memory_per_card: Mapping[str, int]  # with --fit: the bytes of weights, kv_cache and overhead, and the usable
+    memory_per_card: Mapping[str, int]  # with --fit, on the fullest: weights, kv_cache, overhead and usable bytes
     relative_mse: float | None = None
     worst: tuple[tuple[str, float], ...] = ()
     unquantized: Mapping[str, float] = field(default_factory=dict)  # the share of the weights, by cause
     calibration: CalibrationCost | None = None  # in a plan that calibrates
+    stages: tuple[Mapping[str, int], ...] = ()  # with --fit: `memory_per_card` and the `layers` of each pipeline stage
+    advice: tuple[str, ...] = ()
+    alternatives: Mapping[str, float] = field(default_factory=dict)  # with --fit: the layers' bits after each change
+    dry_run: bool = False
+
+    def __str__(self) -> str:
+        return report_text(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +108,17 @@ class Perplexity:
     same_top_error: float | None = None
 
 
-def unknown_share(roles: Iterable[RoleSummary]) -> float | None:
-    """Of the output's bytes, if enough of them are in tensors that no rule describes for everyone to be told."""
-    sizes = [(role.role, role.output_bytes) for role in roles]
-    share = sum(count for role, count in sizes if role == "unknown") / max(1, sum(count for _, count in sizes))
-    return share if share > 0.05 else None
+@dataclass(frozen=True, kw_only=True)
+class Compared(Perplexity):
+    model: str
+    size_bytes: int  # of its tensors
+    bits_per_weight: float
+    # Its KL divergence less that of the best model, token by token, which has a smaller error than either.
+    kl_difference: float
+    kl_difference_error: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    base: str
+    models: tuple[Compared, ...]

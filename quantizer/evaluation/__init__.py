@@ -1,4 +1,4 @@
 """Perplexity and KL divergence, by llama.cpp's protocol."""
 
-from .scoring import run_pass, score
+from .scoring import Pass, mean_with_error, per_token, run_pass, score, summarise
 from .server import Server

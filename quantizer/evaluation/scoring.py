@@ -37,29 +37,33 @@ def _log_probabilities(passes: list[Pass]) -> Iterator[list[Tensor]]:
             yield [head(piece).log_softmax(-1) for head, piece in zip(heads, pieces, strict=True)]
 
 
-def score(chunks: Tensor, model: Pass, base: Pass | None = None) -> Perplexity:
-    columns = []
-    passes = [model, base] if base else [model]
-    for logs, targets in zip(
-        _log_probabilities(passes), scored_targets(chunks).flatten().split(_POSITIONS), strict=True
-    ):
-        rows = [-log.gather(1, targets[:, None].to(log.device))[:, 0] for log in logs]
-        if base:
-            ours, theirs = logs
+def per_token(chunks: Tensor, models: list[Pass], base: Pass | None) -> list[Tensor]:
+    """For each model, the rows that `summarise` takes. The base's logits are computed once for all."""
+    columns: list[list[Tensor]] = [[] for _ in models]
+    pieces = _log_probabilities([*models, base] if base else models)
+    for logs, targets in zip(pieces, scored_targets(chunks).flatten().split(_POSITIONS), strict=True):
+        losses = [-log.gather(1, targets[:, None].to(log.device))[:, 0] for log in logs]
+        theirs = logs[-1]
+        chances, top = theirs.exp(), theirs.argmax(1)
+        for own, ours, loss in zip(columns, logs, losses, strict=False):
             if ours.shape != theirs.shape:
                 raise QuantizeError("the two models have different vocabularies; --base must be the model's source")
-            rows += [(theirs.exp() * (theirs - ours)).sum(1), (ours.argmax(1) == theirs.argmax(1)).float()]
-        columns.append(torch.stack(rows).cpu().double())
-    return summarise(len(chunks), *torch.cat(columns, 1))
+            compared = [losses[-1], (chances * (theirs - ours)).sum(1), (ours.argmax(1) == top).float()] if base else []
+            own.append(torch.stack([loss, *compared]).cpu().double())
+    return [torch.cat(own, 1) for own in columns]
 
 
-def _mean(values: Tensor) -> tuple[float, float]:
-    """With its standard error, taking tokens as independent."""
+def score(chunks: Tensor, model: Pass, base: Pass | None = None) -> Perplexity:
+    return summarise(len(chunks), *per_token(chunks, [model], base)[0])
+
+
+def mean_with_error(values: Tensor) -> tuple[float, float]:
+    """The standard error takes tokens as independent."""
     return float(values.mean()), float(values.std() / math.sqrt(len(values))) if len(values) > 1 else 0.0
 
 
 def _exponential(values: Tensor) -> tuple[float, float]:
-    mean, error = _mean(values)
+    mean, error = mean_with_error(values)
     if not mean < 700:
         raise QuantizeError("the model's output is not finite, so it is broken; run `quantize verify` on it")
     return math.exp(mean), math.exp(mean) * error
@@ -73,8 +77,8 @@ def summarise(chunks: int, losses: Tensor, *compared: Tensor) -> Perplexity:
         figures |= {
             "base_perplexity": _exponential(base_losses),
             "ratio": _exponential(losses - base_losses),
-            "kl": _mean(divergences),
-            "same_top": _mean(same_top),
+            "kl": mean_with_error(divergences),
+            "same_top": mean_with_error(same_top),
         }
     fields = {
         key + ending: value for key, pair in figures.items() for ending, value in zip(("", "_error"), pair, strict=True)

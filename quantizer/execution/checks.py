@@ -1,11 +1,27 @@
-"""Finds and explains weights that are not numbers."""
+"""Finds and explains weights that are not numbers, and an encoder that is wrong."""
+
+import math
+import threading
 
 import torch
 from torch import Tensor
 
 from quantizer.checkpoint import Matrix, Reader, row_runs
-from quantizer.core import BadWeights
+from quantizer.core import BadWeights, user_errors
+from schemes import Scheme
+from schemes.checks import check_encoder
 from schemes.codecs.fp8 import holds_nan
+
+_checking = threading.Lock()
+
+
+def check_first_block(reader: Reader, matrix: Matrix, scheme: Scheme) -> None:
+    def block() -> Tensor:
+        rows, columns = math.lcm(16, scheme.row_alignment), math.lcm(128, scheme.column_alignment)
+        return reader.rows(matrix, 0, min(rows, matrix.rows))[:, :columns]
+
+    with _checking, user_errors():
+        check_encoder(scheme, reader.device, block)
 
 
 def has_non_finite(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ Work = Callable[[Mapping[Hashable, Tensor]], Mapping[Hashable, Tensor]]
 
 _MOST_GRAPHS = 32
 _WORTH_A_GRAPH = 3  # times seen
-_capturing = threading.Lock()  # Freeing cached memory is not allowed while any thread captures.
+_capturing = threading.Lock()  # While any thread captures, no cached memory may be freed, and on ROCm no graph.
 
 
 class _Graph:
@@ -40,9 +40,10 @@ class _Graph:
             except BaseException:
                 # A pool whose only graph is dropped cannot be used again.
                 owner.pool = torch.cuda.graph_pool_handle()
-                raise
-            finally:
                 self.graph.capture_end()
+                del self.graph
+                raise
+            self.graph.capture_end()
 
     def _gather(self, results: Mapping[Hashable, Tensor]) -> None:
         for name, tensor in results.items():
@@ -65,11 +66,16 @@ class GraphStream:
         self._seen[key] += 1
         return self._seen[key] >= _WORTH_A_GRAPH
 
+    def drop_graphs(self) -> None:
+        """Now, and not whenever the garbage collector finds them."""
+        with _capturing:
+            self._graphs.clear()
+
     def forget(self) -> None:
         """Frees what the graphs hold, when memory is short."""
         with self._lock:
             self.stream.synchronize()
-            self._graphs.clear()
+            self.drop_graphs()
             self._buffers.clear()
             self.pool = torch.cuda.graph_pool_handle()
 
@@ -95,7 +101,8 @@ class GraphStream:
             self._graphs[key] = graph
             if len(self._graphs) > _MOST_GRAPHS:
                 self.stream.synchronize()
-                self._graphs.popitem(last=False)
+                with _capturing:
+                    self._graphs.popitem(last=False)
             arena.reset()
             host, data = arena.take(torch.uint8, tuple(graph.output.shape))
             host.copy_(graph.output)

@@ -44,10 +44,9 @@ class ThreadExecutor:
         self.open_shards = budget.threads
         self._sources, self._folder, self._budget = sources, folder, budget
         self._cache, self._local = StatisticsCache(), threading.local()
-        streams = (
-            None if budget.device == "cpu" else GraphStream(torch.device(budget.device)) for _ in range(_STREAMS)
-        )
-        self._streams = itertools.cycle(list(streams))
+        on_cpu = budget.device == "cpu"
+        self._streams = [None if on_cpu else GraphStream(torch.device(budget.device)) for _ in range(_STREAMS)]
+        self._turns = itertools.cycle(self._streams)
         # glibc returns freed blocks to the system until it has seen a larger one freed, and refaulting them is slow.
         torch.empty(31 << 20, dtype=torch.uint8)
         self._torch_threads = torch.get_num_threads()
@@ -59,10 +58,12 @@ class ThreadExecutor:
 
     def _work(self, batch: list[Unit]) -> list[UnitResult]:
         if not hasattr(self._local, "worker"):
-            stream = next(self._streams)
+            stream = next(self._turns)
             self._local.worker = Worker(self._sources, self._folder, self._budget.max_weights, self._cache, stream)
         return self._local.worker.run(batch)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        for stream in filter(None, self._streams):
+            stream.drop_graphs()
         torch.set_num_threads(self._torch_threads)

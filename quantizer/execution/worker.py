@@ -11,12 +11,12 @@ import torch
 
 from quantizer.checkpoint import CPU, DTYPES, Reader
 from quantizer.core import BadWeights, OpenFiles, QuantizeError
-from quantizer.planning import Convert, Copy
+from quantizer.planning import SHAPE, Convert, Copy
 from quantizer.writer import ShardWriter, UnitResult, Write, as_bytes
 from schemes.encoding import Statistics
 from schemes.ldlq import BlockLDL
 
-from .checks import bad_weights, has_non_finite
+from .checks import bad_weights, check_first_block, has_non_finite
 from .encoding import EncodeCall, EncodedRows, encode_rows, squared_sums
 from .graphs import GraphStream
 from .hessian import LdlqRows
@@ -41,7 +41,7 @@ class Worker:
         stream: GraphStream | None,
     ) -> None:
         self._folder, self._max_weights, self._cache, self._stream = folder, max_weights, cache, stream
-        self._files, self._shortages = OpenFiles(), 0
+        self._files, self._shortages, self._checked = OpenFiles(), 0, set[object]()
         self._reader = Reader(sources, stream.device if stream else CPU, self._files)
         if stream:
             torch.cuda.set_device(stream.device)
@@ -90,6 +90,10 @@ class Worker:
 
     def _encode(self, units: list[Unit], writer: ShardWriter) -> list[np.ndarray]:
         """Returns each unit's norms of its rows."""
+        for scheme, unit in {unit.scheme: unit for unit in reversed(units)}.items():
+            if scheme not in self._checked:
+                check_first_block(self._reader, unit.matrix, scheme)
+                self._checked.add(scheme)
         statistics = [(unit.statistics or LazyStatistics()).resolve(self._reader, self._cache) for unit in units]
         if units[0].ldlq:
             return self._with_ldlq(units, units[0].ldlq, statistics[0], writer)
@@ -149,7 +153,10 @@ class Worker:
             )
         parts, _ = task.matrix.stored_rows(unit.start, unit.stop)
         tensors = task.matrix.encoding.as_scheme({suffix: self._reader.host(part) for suffix, part in parts.items()})
-        stored = {suffix: as_bytes(tensor.to(DTYPES[task.slots[suffix].dtype])) for suffix, tensor in tensors.items()}
+        stored = {
+            suffix: as_bytes(tensor.to(DTYPES[task.slots[suffix].dtype]) if tensor.is_floating_point() else tensor)
+            for suffix, tensor in tensors.items()
+        }
         writer.write(*_writes(unit, stored, 0))
         return any(map(has_non_finite, tensors.values()))
 
@@ -175,6 +182,8 @@ def _writes(unit: Unit, tensors: Mapping[str, np.ndarray], first: int) -> Iterat
             yield Write(unit.offsets[suffix], unit.start // span * stride, own)
         elif unit.start == 0:
             yield Write(unit.offsets[suffix], 0, tensors[suffix])
+    if SHAPE in unit.offsets and unit.start == 0:
+        yield Write(unit.offsets[SHAPE], 0, np.array([unit.matrix.rows, unit.matrix.columns], "<i8").view(np.uint8))
 
 
 def _write(writer: ShardWriter, parts: Iterable[tuple[Unit, EncodedRows, int]]) -> list[np.ndarray]:

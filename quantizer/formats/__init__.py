@@ -14,7 +14,9 @@ from .manifest import (
 )
 from .names import CARD, CONFIG, INDEX, KERNELS, MANIFEST, SOURCE_CARD, TUNING
 from .plugin_config import (
+    NEEDS_PACKAGE,
     PLUGIN_METHOD,
+    WEIGHTS_KEY,
     PluginConfig,
     ServedTable,
     ServerNames,

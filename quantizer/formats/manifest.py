@@ -52,6 +52,7 @@ class Run(BaseModel, frozen=True):
     worst: tuple[tuple[str, float], ...] = ()
     tensor_parallel: str = ""
     serve_flags: tuple[str, ...] = ()
+    serve_variables: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()  # the source's tensors, as brace patterns
 
 

@@ -16,6 +16,9 @@ from .documents import checked
 
 PLUGIN_METHOD = "nibblewise"
 FORMAT_VERSION = 2
+# transformers only warns of an unknown quant_method, and runs with random weights. At this file name it stops.
+WEIGHTS_KEY = "transformers_weights"
+NEEDS_PACKAGE = "this model is quantized by nibblewise; install the wheel in kernels/ and call quantizer.load(folder)"
 
 
 class ServedTable(BaseModel, frozen=True):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantizer.checkpoint import Checkpoint, Reader, Restored
+from quantizer.checkpoint import Checkpoint, Reader, read_restored
 from quantizer.core import QuantizeError, some
 from quantizer.model import decoder_of, empty_model, plain_tensors, routes
 
@@ -70,13 +70,15 @@ class Skeleton:
         owner = self.model.get_submodule(key.rpartition(".")[0])
         if self._tensors[first].inputs_first and getattr(owner, "is_transposed", None) is False:
             # transformers would tell by the shape, and so leave a square stack as it is.
-            values = {key: self._read(self._tensors[first], dtype).mT.contiguous()}
+            values = {key: read_restored(self._reader, self._tensors[first], dtype).mT.contiguous()}
         elif converter is None:
-            values = {key: self._read(self._tensors[first], dtype)}
+            values = {key: read_restored(self._reader, self._tensors[first], dtype)}
         else:
             converter = copy.deepcopy(converter)
             for name, _, pattern in self._sources[key]:
-                converter.add_tensor(key, name, pattern, partial(self._read, self._tensors[name], dtype))
+                converter.add_tensor(
+                    key, name, pattern, partial(read_restored, self._reader, self._tensors[name], dtype)
+                )
             values = converter.convert(key, model=self.model, config=self.model.config)
         for target, value in values.items():
             value = value[0] if isinstance(value, list) else value
@@ -87,16 +89,6 @@ class Skeleton:
                 )
             self._set(target, value)
         return list(values)
-
-    def _read(self, restored: Restored, dtype: torch.dtype) -> Tensor:
-        if len(restored.tensors) == 1 and not restored.transposed:
-            return self._reader.whole(restored.tensors[0], dtype)
-        matrices = restored.matrices()
-        out = torch.empty(len(matrices), matrices[0].rows, matrices[0].columns, dtype=dtype, device=self.device)
-        for target, matrix in zip(out, matrices, strict=True):
-            self._reader.fill(target, matrix)
-        out = out.view(restored.shape[0], -1, matrices[0].columns)
-        return out.transpose(1, 2) if restored.transposed else out
 
     def _set(self, key: str, value: Tensor) -> None:
         owner, _, name = key.rpartition(".")

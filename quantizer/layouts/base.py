@@ -27,6 +27,14 @@ class Layout(ABC):
         """The name on disk of one of the scheme's tensors."""
         return suffix
 
+    def packs_words(self, scheme: Scheme) -> bool:
+        """Whether the codes are stored as int32, beside a `weight_shape`."""
+        return False
+
+    def tables(self, model: Model) -> set[str]:
+        """Those of embedding and head that it can hold quantized."""
+        return set(TABLES) if self.needs_plugin else set()
+
     def notes(self, model: Model, assignment: Assignment) -> list[str]:
         """Where a server will not treat the output as its user may expect."""
         return []
@@ -57,7 +65,11 @@ class StandardLayout(Layout):
 
     def refusal(self, model: Model, assignment: Assignment) -> str | None:
         mixed = (_mixed(groups, assignment.stored) for groups in model.expert_layers().values())
-        return super().refusal(model, assignment) or next(filter(None, mixed), None)
+        barred = set(TABLES) - self.tables(model)
+        tables = (
+            f"stock vLLM cannot build {g.name} quantized" for g, _ in assignment.quantized() if g.target.role in barred
+        )
+        return super().refusal(model, assignment) or next(filter(None, itertools.chain(tables, mixed)), None)
 
 
 def _mixed(groups: list[Group], stored: Schemes) -> str | None:

@@ -16,6 +16,9 @@ def regex_entry(pattern: str) -> str:
     return "re:^" + pattern.replace(r"\.", "[.]")
 
 
+HEADS = ("lm_head", regex_entry(r".*\.lm_head$"))
+
+
 def _spellings(target: Target) -> set[str]:
     """Within a layer, as regular expressions."""
     names = {target.place.rest, *target.server_names}
@@ -62,4 +65,5 @@ def unquantized_modules(model: Model, assignment: Assignment) -> list[str]:
     kept = kept_modules(model, assignment)
     exact = [name for name, target in kept.items() if target.expert is None and target.role != "embedding"]
     in_layers = [target for target in kept.values() if target.place.stack]
-    return [*dict.fromkeys(["lm_head", *exact]), regex_entry(r".*\.lm_head$"), *module_patterns(model, in_layers)]
+    heads = () if any(group.target.role == "head" for group, _ in assignment.quantized()) else HEADS
+    return [*dict.fromkeys([*heads[:1], *exact, *heads[1:]]), *module_patterns(model, in_layers)]

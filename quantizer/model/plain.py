@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from quantizer.checkpoint import Checkpoint, Restored, read_manifest, restore
+from quantizer.formats import NEEDS_PACKAGE, PLUGIN_METHOD, WEIGHTS_KEY
 
 from .reading import read_tensors
 
@@ -35,6 +36,9 @@ def with_quantization(config: dict[str, Any], entry: dict[str, Any] | None) -> d
         section.pop("compression_config", None)
         if entry is None or section is not config:
             section.pop("quantization_config", None)
+        section.pop(WEIGHTS_KEY, None)
+        if entry and entry["quant_method"] == PLUGIN_METHOD:
+            section[WEIGHTS_KEY] = NEEDS_PACKAGE
     if entry is not None:
         config["quantization_config"] = entry
     return config

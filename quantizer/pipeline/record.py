@@ -29,6 +29,8 @@ def shaping_options(options: Options) -> dict[str, Any]:
     """Those that the output depends on and that are not at their default, as JSON, with no path of this machine."""
     names = (*_SHAPING, *(("tp", "expert_parallel") if allocates(options) else ()))
     given = {name: value for name in names if (value := getattr(options, name)) and value != getattr(Options(), name)}
+    if isinstance(texts := given.get("calibrate_text"), tuple):
+        given["calibrate_text"] = f"{len(texts)} strings"
     given |= {name: Path(given[name]).name for name in given.keys() & _FILES}
     return dict(json.loads(json.dumps(given)))
 
@@ -83,6 +85,7 @@ def run_record(job: Job, plan: Plan, report: Report) -> Run:
         worst=report.worst,
         tensor_parallel=report.tensor_parallel,
         serve_flags=plan.serve_flags,
+        serve_variables=plan.fit.serve_variables,
         left_out=tuple(compress(plan.model.left_out)),
     )
 

@@ -64,15 +64,19 @@ def report_of(job: Job, plan: Plan, errors: Errors | None = None, notes: Iterabl
             shell_path(job.output),
             plan.layout.needs_plugin,
             [*([] if plan.fit.tp else parallel_flags(options.tp or 1, plan.expert_parallel)), *plan.serve_flags],
+            plan.fit.serve_variables,
         ),
         allocation=plan.fit.allocation,
         memory_per_card=plan.fit.memory_per_card,
+        stages=plan.fit.stages,
+        advice=plan.fit.advice,
+        alternatives=plan.fit.alternatives,
         relative_mse=errors.relative(),
         worst=errors.worst(),
         unquantized=unquantized_shares(plan.model, plan.assignment),
     )
 
 
-def serve_commands(folder: str, needs_plugin: bool, flags: Iterable[str] = ()) -> tuple[str, ...]:
-    serve = " ".join(["vllm serve", folder, *flags])
+def serve_commands(folder: str, needs_plugin: bool, flags: Iterable[str], variables: Iterable[str]) -> tuple[str, ...]:
+    serve = " ".join([*variables, "vllm serve", folder, *flags])
     return (f"pip install {folder}/{KERNELS}/*.whl", serve) if needs_plugin else (serve,)

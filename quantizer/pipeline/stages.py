@@ -23,7 +23,7 @@ def dry_run(model: str | Path, scheme: str | None, output: str | Path | None, op
     for note in (notes := unused_by_a_dry_run(options)):
         log.warning(note)
     cost = calibration_cost(plan, options) if calibrates(options) else None
-    return replace(report_of(job, plan, notes=notes), calibration=cost)
+    return replace(report_of(job, plan, notes=notes), calibration=cost, dry_run=True)
 
 
 def run(model: str | Path, scheme: str | None, output: str | Path | None, options: Options) -> Report:

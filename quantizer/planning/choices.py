@@ -74,12 +74,10 @@ def _choices(recipe: Recipe, options: Options) -> list[_Choice]:
 
 def wanted_tables(model: Model, recipe: Recipe, options: Options) -> set[str]:
     """The roles of embedding and head that --set gives a scheme, or that a size may choose one for."""
-    if (options.fit or options.target_size) and layout_to_fit(
-        model, options.layout, recipe.roles.values()
-    ).needs_plugin:
-        return set(TABLES)
     named = (key for key, name in options.set.items() if name.strip().lower() != "keep")
-    return {role for key in named for role in _choice(None, key, None).roles if role in TABLES}
+    roles = {role for key in named for role in _choice(None, key, None).roles if role in TABLES}
+    sized = options.fit or options.target_size
+    return roles | layout_to_fit(model, options.layout, recipe.roles.values()).tables(model) if sized else roles
 
 
 def _tied(choices: list[_Choice]) -> list[_Choice]:

@@ -13,7 +13,7 @@ from quantizer.layouts import Layout
 from quantizer.model import Assignment, Group, Model, Schemes
 from schemes import Scheme
 
-from .tasks import Convert, Slot, Task, copy_of
+from .tasks import SHAPE, Convert, Slot, Task, copy_of
 
 KEEP, DECODED, LEFT_OUT = "keep", "bf16", "left out"
 _choice = lru_cache(TensorChoice)  # Half a million tensors share a handful.
@@ -92,7 +92,11 @@ def _stored_form(
     layout: Layout, scheme: Scheme, rows: int, columns: int
 ) -> list[tuple[str, str, str, tuple[int, ...]]]:
     specs = scheme.tensors(rows, columns).items()
-    return [(suffix, layout.suffix(scheme, suffix), DTYPE_NAMES[spec.dtype], spec.shape) for suffix, spec in specs]
+    form = [(suffix, layout.suffix(scheme, suffix), DTYPE_NAMES[spec.dtype], spec.shape) for suffix, spec in specs]
+    if layout.packs_words(scheme):
+        form[0] = (*form[0][:2], "I32", (rows, form[0][3][1] // 4))
+        form.append((SHAPE, SHAPE, "I64", (2,)))
+    return form
 
 
 def _matrix_task(matrix: Matrix, group: Group, scheme: Scheme | None, layout: Layout, moves: bool) -> Task:
@@ -148,6 +152,7 @@ def conversion_notes(model: Model, result: Conversion, layout: Layout) -> list[s
         )
     for reason in dict.fromkeys(model.left_out.values()):
         notes.append(f"left out, because {reason}: {some(n for n, own in model.left_out.items() if own == reason)}")
-    if dropped := [extra.name for tensor in tensors for extra in tensor.extras]:
+    rewritten = {task.slots[SHAPE].name for task in result.tasks if SHAPE in task.slots}
+    if dropped := [extra.name for tensor in tensors for extra in tensor.extras if extra.name not in rewritten]:
         notes.append(f"left out, because they only serve the source's format: {some(dropped)}")
     return notes

@@ -23,7 +23,7 @@ from .choices import check_shapes, choose_schemes
 from .conversion import Conversion, conversion_notes, convert
 from .experts import groups_of, super_expert_note, super_experts
 from .fit.fit import Fit, fit
-from .recipes import Recipe
+from .recipes import Recipe, precision_of, with_precision
 from .tasks import Shard, place
 
 
@@ -49,7 +49,9 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
     free = {g for g in model.groups if g not in selection.pinned} if allocates(options) else set()
     chosen = {m.tensor.name for g in model.groups if selection.schemes.get(g) or g in free for m in g.matrices}
     notes = [*check_sizes(model, chosen, bool(options.family)), *model.notes, *find_gaps(model), *selection.notes]
-    assignment = Assignment.keeping(model).requesting({**selection.schemes, **dict.fromkeys(by_hand)})
+    precision = precision_of(model)
+    schemes = {g: scheme and with_precision(scheme, precision, g) for g, scheme in selection.schemes.items()}
+    assignment = Assignment.keeping(model).requesting({**schemes, **dict.fromkeys(by_hand)})
     supers = super_experts(measured.expert_peaks) if measured else []
     fitted, name = Fit(), options.layout
     if allocates(options):

@@ -11,6 +11,7 @@ from quantizer.checkpoint import BITS, Matrix, Stored
 from quantizer.core import QuantizeError
 from schemes import Scheme
 
+SHAPE = "weight_shape"  # [N, K], beside codes that are packed in words
 # Keeps each header far below the safetensors library's limit.
 _MOST_TENSORS_IN_A_SHARD = 200_000
 

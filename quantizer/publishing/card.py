@@ -15,6 +15,32 @@ _UNKNOWN = (
     "`quantize inspect MODEL --draft` starts, would take them.\n"
 )
 _BEGIN, _END = "<!-- perplexity -->", "<!-- end of perplexity -->"
+_DOWNLOAD = "    hf download {} --local-dir model"
+_VLLM = "vLLM 0.33 to 0.35"
+_PLUGIN = (
+    "The wheel holds the vLLM plug-in and the kernels for this format. The kernels have run on NVIDIA's H100 and H200. "
+    "For other cards they are only compiled: NVIDIA's from the RTX 30 series on, and AMD's MI200 to MI355X, RX 7000, "
+    "RX 9000, R9700 and Strix Halo. `quantize doctor --model model` checks them on yours, and with transformers "
+    "installed, `quantize chat model` tries the model without a server.\n"
+)
+_STOCK = (
+    f"It needs no plug-in. This layout has been loaded in {_VLLM} on a CPU, and has not been run on a GPU, "
+    "where vLLM's own kernels serve it.\n"
+)
+_VERDICTS = {
+    "divides": "Tensor parallelism works on {} GPUs.",
+    "needs expert parallelism": "On {} GPUs it needs `--enable-expert-parallel`.",
+    "does not divide": "It does not divide over {} GPUs; use pipeline parallelism there.",
+}
+
+
+def _parallel_sizes(summary: str) -> str:
+    sizes = {words: re.findall(rf"TP (\d+) {verdict}", summary) for verdict, words in _VERDICTS.items()}
+    return " ".join(words.format(" or ".join(own)) for words, own in sizes.items() if own) + "\n"
+
+
+def with_repository(card: bytes, name: str) -> bytes:
+    return re.sub(_DOWNLOAD.format(r"\S+").encode(), lambda _: _DOWNLOAD.format(name).encode(), card)
 
 
 def _text(value: object) -> str:
@@ -58,24 +84,25 @@ def model_card(run: Run, source_card: bytes | None) -> bytes:
         f"| {role.bits_per_weight:.2f} | {role.relative_mse or ''} |"
         for role in run.roles
     ]
-    install = [f"    pip install model/{KERNELS}/*.whl"] if run.layout == "plugin" else []
+    plugin = run.layout == "plugin"
     lines = [
         front_matter(source, source_card, run.scheme),
         f"# {_text(source.name)}, {'' if run.scheme == UNQUANTIZED else 'quantized to '}{_text(run.scheme)}\n",
         f"{size(run.output_bytes)} at {run.bits_per_weight:.2f} bits per weight, in the {run.layout} layout.",
         f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}).\n" if source_card is not None else "",
         "## Serve it\n",
-        "With this repository downloaded to the folder `model`, and vLLM installed:\n",
-        *install,
-        " ".join(["    vllm serve model", *run.serve_flags]) + "\n",
-        "The wheel holds the vLLM plug-in and the kernels for this format.\n" if install else "",
-        f"{run.tensor_parallel}.\n",
+        f"With {_VLLM if plugin else 'vLLM'} installed:\n",
+        _DOWNLOAD.format("ORG/NAME"),
+        *([f"    pip install model/{KERNELS}/*.whl"] if plugin else []),
+        "    " + " ".join([*run.serve_variables, "vllm serve model", *run.serve_flags]) + "\n",
+        _PLUGIN if plugin else _STOCK,
+        _parallel_sizes(run.tensor_parallel),
         "## What it holds\n",
         "| Role | Scheme | Size | Bits per weight | Relative MSE |\n|---|---|---|---|---|",
         *rows,
         "\nRelative MSE is the sum of squared errors over the sum of squared weights.\n",
         *([_UNKNOWN.format(share)] if (share := unknown_share(run.roles)) else []),
-        f"{_BEGIN}\n{_END}\n",
+        f"{_BEGIN}\nIts perplexity and KL divergence have not been measured.\n{_END}\n",
         "## How it was made\n",
         "    " + " ".join(run.command.splitlines()),
     ]

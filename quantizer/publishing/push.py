@@ -13,11 +13,11 @@ from huggingface_hub.lfs import UploadInfo, post_lfs_batch_info
 from quantizer.checkpoint import Folder, Store, read_manifest
 from quantizer.checkpoint.hub import parse_reference
 from quantizer.checkpoint.hub_calls import OverQuota, ask, hub_call
-from quantizer.core import QuantizeError, log, some
+from quantizer.core import QuantizeError, log, some, write_durably
 from quantizer.formats import CARD, CONFIG, MANIFEST, TUNING, Manifest, Source, parse_json, parse_manifest
 from quantizer.verification import verify_folder
 
-from .card import front_matter
+from .card import front_matter, with_repository
 
 _ATTRIBUTES, _IGNORE = ".gitattributes", ".gitignore"
 _SHARDS_PER_COMMIT = 25
@@ -127,6 +127,9 @@ def push_folder(folder: Path, name: str, private: bool, overwrite: bool) -> str:
         log.warning("not part of the model, so not pushed: %s", some(left))
     shards = list(manifest.shards)
     if CARD in files:
+        card = store.path(CARD).read_bytes()
+        if (named := with_repository(card, repository.name)) != card and os.access(folder, os.W_OK):
+            write_durably(folder / CARD, named)
         try:
             repository.check_card(store.path(CARD).read_bytes().decode())
         except UnicodeDecodeError as error:

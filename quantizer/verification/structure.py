@@ -1,11 +1,10 @@
 """Whether config, index and tensors agree, and nothing is missing."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from model_registry import expand, module_name
-from quantizer.checkpoint import Checkpoint, quantization_config
+from quantizer.checkpoint import Checkpoint, module_matcher, quantization_config
 from quantizer.core import some
 from quantizer.formats import INDEX, PLUGIN_METHOD, Manifest, digest, read_plugin_config
 from quantizer.model import find_gaps, read_model
@@ -52,10 +51,10 @@ def _config(checkpoint: Checkpoint, entry: dict[str, Any]) -> Iterator[str]:
         targets = [target for group in groups.values() for target in group.get("targets", ())]
         if "Linear" in targets:  # Only the model's code knows which matrices that means.
             return
-        targeted, ignored = _matcher(targets), _matcher(entry.get("ignore") or ())
+        targeted, ignored = module_matcher(targets), module_matcher(entry.get("ignore") or ())
         declared = {name for name in matrices if targeted(name) and not ignored(name)}
     elif method == "quark":
-        excluded = _matcher(entry.get("exclude") or ())
+        excluded = module_matcher(entry.get("exclude") or ())
         declared = {name for name in quantized if not excluded(name)}
     else:
         declared = quantized if method or "quantization" in checkpoint.config else set()
@@ -63,9 +62,3 @@ def _config(checkpoint: Checkpoint, entry: dict[str, Any]) -> Iterator[str]:
         yield f"config.json calls {some(absent)} quantized, but no such quantized tensor is there"
     if undeclared := quantized - declared:
         yield f"config.json does not declare the quantized {some(undeclared)}"
-
-
-def _matcher(entries: Any) -> Callable[[str], bool]:
-    exact = set(entries)
-    patterns = [re.compile(entry[3:]) for entry in exact if entry.startswith("re:")]
-    return lambda name: name in exact or any(pattern.match(name) for pattern in patterns)

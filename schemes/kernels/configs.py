@@ -8,10 +8,12 @@ import torch
 
 from schemes.codecs.base import KernelFormat
 
-from .device import sm_count, vendor
+from .architectures import Architecture
+from .device import architecture, sm_count, vendor
 from .repack import TRELLIS
 
 MAX_SPLIT_K_TILES = 1024
+_LARGEST_TILE_BYTES = 128 << 10
 
 
 class GemmConfig(NamedTuple):
@@ -73,7 +75,18 @@ def use_tuned(configs: Mapping[str, GemmConfig]) -> None:
 @cache
 def config_for(problem: Problem, device: torch.device, dtype: torch.dtype) -> GemmConfig:
     tuned = _tuned.get(problem.key) if dtype != torch.float32 else None
-    return tuned or heuristic(problem, vendor(device), sm_count(device), dtype)
+    return tuned or _default(problem, device, dtype)
+
+
+def _default(problem: Problem, device: torch.device, dtype: torch.dtype) -> GemmConfig:
+    return _within(architecture(device), heuristic(problem, vendor(device), sm_count(device), dtype), problem.format)
+
+
+def _within(card: Architecture, config: GemmConfig, format: KernelFormat) -> GemmConfig:
+    """The heuristic's largest tiles take up to 120 KiB. The compilation tests check the rest."""
+    if card.is_amd or card.shared_memory >= _LARGEST_TILE_BYTES or config.block_n < 128:
+        return config
+    return config._replace(block_k=128, block_n=64 if config.block_m > 16 and format.bits > 4 else 128)
 
 
 def _tiles(problem: Problem, block_m: int, block_n: int) -> int:
@@ -115,7 +128,7 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
 
 def candidates(problem: Problem, device: torch.device) -> list[GemmConfig]:
     """What the tuner tries first; `neighbours` refines the best."""
-    guess = partial(heuristic, vendor=vendor(device), sms=sm_count(device), dtype=torch.bfloat16)
+    guess = partial(_default, device=device, dtype=torch.bfloat16)
     if problem.experts or problem.m < 64:
         return [guess(problem)]
     return [guess(problem), DEQUANTIZE, guess(problem._replace(m=min(problem.m, 128)))]

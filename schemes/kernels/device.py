@@ -6,9 +6,21 @@ import torch
 
 from schemes.backends import INTERPRETED
 
+from .architectures import Architecture, architecture_named
+
 
 def uses_triton(device: torch.device) -> bool:
     return device.type == "cuda" or INTERPRETED
+
+
+@cache
+def architecture(device: torch.device) -> Architecture:
+    if device.type != "cuda":
+        return architecture_named("cpu")
+    card = torch.cuda.get_device_properties(device)
+    return architecture_named(
+        card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
+    )
 
 
 @cache
@@ -24,7 +36,7 @@ def vendor(device: torch.device) -> str:
 @cache
 def has_wgmma(device: torch.device) -> bool:
     """Hopper's MMA, which a warpgroup of four warps shares."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return architecture(device).name == "sm90"
 
 
 @cache

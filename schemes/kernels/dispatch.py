@@ -11,7 +11,7 @@ from torch.torch_version import TorchVersion
 from schemes.backends import INTERPRETED
 
 from .configs import MAX_SPLIT_K_TILES, GemmConfig, Problem, config_for, m_bucket
-from .device import has_pdl, has_wgmma, vendor
+from .device import architecture, has_pdl, has_wgmma, vendor
 from .hopper import launchers as hopper
 from .hopper.configs import MAX_FUSED_ROTATION_M
 from .moe import Activation, Experts
@@ -113,7 +113,8 @@ def gemm(
 ) -> Tensor:
     (m, n), config = out.shape, config.fitted(packed.format)
     tiles = (len(routes.experts) if routes else triton.cdiv(m, config.block_m)) * triton.cdiv(n, config.block_n)
-    split_k = config.split_k if counters is not None and tiles <= MAX_SPLIT_K_TILES else 1
+    splits = counters is not None and tiles <= MAX_SPLIT_K_TILES and architecture(x.device).coherent
+    split_k = config.split_k if splits else 1
     partials = x.new_empty(tiles, split_k, config.block_m, config.block_n, dtype=torch.float32) if split_k > 1 else None
     gemm_kernel[tiles, 1, split_k](
         x, *_weights(packed), bias, out, partials, counters if split_k > 1 else None, *(routes or (None, None)),

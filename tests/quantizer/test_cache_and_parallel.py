@@ -111,13 +111,12 @@ def test_layers_without_recognised_attention_are_counted(tmp_path, settings, eac
     assert any("no attention was recognised in layers 0-2" in note for note in report.notes) != bool(settings)
 
 
-def test_three_cards_are_refused_for_qwen_and_two_are_named(tmp_path):
+def test_three_ranks_are_refused_for_qwen_and_two_cards_are_named(tmp_path):
     flags = "--model", full_size(tmp_path, "Qwen3.6-27B"), "--dry-run"
-    for more in (("--context", 150_000), ("--context", 150_000, "--tp", 3), ("--context", 262_144, "--sequences", 2)):
-        assert re.search("4 KV heads.* 2 or 4 cards would fit", refused(*flags, "--fit", "3xR9700", *more))
+    line = refused(*flags, "--fit", "3xR9700", "--context", 150_000, "--tp", 3)
+    assert re.search("4 KV heads.* 2 or 4 cards would fit", line)
     assert "4 KV heads" in refused(*flags, "--scheme", "rfa_s", "--tp", 3)
-    # Two cards are too small, and three would be large enough.
-    assert "and 4 cards would" in refused(*flags, "--fit", "2x8GB", "--context", 50_000)
+    assert "and 3 cards would" in refused(*flags, "--fit", "2x8GB", "--context", 50_000)
 
 
 @pytest.mark.parametrize(

@@ -84,9 +84,14 @@ def test_only_what_the_card_serves_is_used(tmp_path):
     for card, allowed in (
         ("2xRTX4090", {"nvfp4", "mxfp4", "fp8_block", "fp8_channel"}),
         ("2xR9700", {"fp8_block", "fp8_channel"}),
+        ("2x7900XTX", set()),
     ):
         report = plan(model, options=Options(fit=card, context=100_000, layout="compressed-tensors"))
-        assert {"keep"} < {role.scheme for role in report.roles} <= allowed | {"keep"}
+        assert (
+            {"keep"}
+            < {role.scheme for role in report.roles}
+            <= allowed | {"keep", "int4", "int4_g64", "int4_g128", "int8"}
+        )
 
 
 def test_a_target_size_is_met_on_disk(moe, out):
@@ -141,7 +146,7 @@ def test_experts_down_projections_are_chosen_for_apart_where_that_can_be_served(
     ("flags", "words"),
     [
         (["--fit", "2xVoodoo"], "R9700"),
-        (["--fit", "3x24GB", "--context", 9], "attention heads"),
+        (["--fit", "3x24GB", "--context", 9, "--tp", 3], "attention heads"),
         (["--fit", "24GB", "--target-bits", 4], "only one of"),
         (["--target-bits", 1], "the smallest schemes average"),
         (["--target-size", "1kB"], "the smallest output is"),

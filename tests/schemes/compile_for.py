@@ -17,18 +17,14 @@ from schemes.codecs.trellis.gpu import viterbi
 from schemes.encoding import Statistics, encode
 from schemes.hadamard.gpu import rotate_
 from schemes.kernels import configs, dispatch, repack
+from schemes.kernels.architectures import ARCHITECTURES
 from schemes.kernels.moe import Activation, Experts
 from schemes.kernels.ops import split_k_counters
 from schemes.nn import Bank
 
-TARGETS = {
-    "gfx1201": (GPUTarget("hip", "gfx1201", 32), 64 << 10),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
-    "gfx950": (GPUTarget("hip", "gfx950", 64), 160 << 10),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
-}
-TARGET, SHARED_MEMORY = TARGETS[sys.argv[1]]
-ALIKE = "tcq2", "tcq5"  # They take the same branches as tcq4 and tcq3.
+CARD = ARCHITECTURES[sys.argv[1]]
+TARGET = GPUTarget(*(("hip", CARD.name) if CARD.is_amd else ("cuda", int(CARD.name[2:]))), CARD.warp_size)
+ALIKE = "tcq2", "int4_g64", "int4_g128"  # They take the branches of others.
 compiled = Counter()
 
 
@@ -41,7 +37,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     }
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
     binary = triton.compile(ASTSource(kernel, signature, constants, aligned), target=TARGET, options=options)
-    assert binary.metadata.shared <= SHARED_MEMORY, (kernel.__name__, constants, binary.metadata.shared)
+    assert binary.metadata.shared <= CARD.shared_memory, (kernel.__name__, constants, binary.metadata.shared)
     compiled[kernel.__name__] += 1
     if "Choice" in values:  # It is used as an index afterwards.
         values["Choice"].zero_()
@@ -61,25 +57,27 @@ def linear(scheme, rows, dtype):
 
 def experts(scheme, tokens, activation):
     slots, topk_ids = torch.arange(4).int(), torch.zeros(tokens, 2).int()
-    banks = ([(prepared(scheme, 4, *shape), slots)] for shape in ((512, 256), (256, 256)))
+    banks = ([(prepared(scheme, 4, *shape), slots)] for shape in ((256 + 256 * activation.gated, 256), (256, 256)))
     x = torch.zeros(tokens, 256).bfloat16()
     dispatch.routed_experts(x, topk_ids.float(), topk_ids, Experts(*banks, slots, activation))
 
 
 JITFunction.run = compile_instead
 dispatch.vendor = configs.vendor = lambda device: {"hip": "amd", "cuda": "nvidia"}[TARGET.backend]
-dispatch.has_pdl = lambda device: TARGET.backend == "cuda"
-dispatch.has_wgmma = lambda device: True
+dispatch.architecture = configs.architecture = lambda device: CARD
+dispatch.has_pdl = lambda device: not CARD.is_amd and TARGET.arch >= 90
+dispatch.has_wgmma = lambda device: CARD.name == "sm90"
 for scheme in {repack.format_of(repack.scheme_key(s)): s for s in all_schemes() if s.name not in ALIKE}.values():
-    linear(scheme, 1, torch.bfloat16)
-    linear(scheme, 2048, torch.bfloat16)
+    # 16 and 128 rows take the widest and the tallest tiles. On AMD's cards only their height varies.
+    for rows in (128, 2048) if CARD.is_amd else (16, 128, 2048):
+        linear(scheme, rows, torch.bfloat16)
 # The rest does not depend on the format's decoder, or on its search's constants.
 rotated = get_scheme("rfa_rot")
-for rows, dtype in ((16, torch.float16), (64, torch.bfloat16), (1, torch.float32)):
+for rows, dtype in ((16, torch.float16), (1, torch.bfloat16), (1, torch.float32)):
     linear(rotated, rows, dtype)
 for scheme, tokens in ((None, 1), (rotated, 1024)):
     experts(scheme, tokens, Activation())
-for kind in ("silu", "capped_silu", "gelu", "gelu_tanh", "situ"):
+for kind in ("silu", "capped_silu", "gelu", "gelu_tanh", "situ", "relu2"):
     experts(rotated, 1, Activation(kind, 7.0, 1.702, 1.0))
 gpu.pick_with_ldlq(torch.zeros(16, 16), torch.eye(16), torch.ones(16), rotated.values, torch.ones(2, 16))
 rotate_(torch.zeros(4, 64))

@@ -11,10 +11,13 @@ import pytest
 
 import quantizer
 import schemes
+from schemes.kernels.architectures import ARCHITECTURES
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["gfx1201", "gfx942", "gfx950", "sm_90"])
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[] if name == "gfx1201" else pytest.mark.sweep) for name in ARCHITECTURES]
+)
 def test_every_kernel_compiles(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for.py")

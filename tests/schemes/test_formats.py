@@ -16,6 +16,10 @@ from tests.support.checkpoints import relative_error
 
 # Bits per weight, and the Gaussian MSE to reach.
 EXPECTED = {
+    "int4": (4.5, 0.00738),
+    "int4_g64": (4.25, 0.009),
+    "int4_g128": (4.125, 0.0102),
+    "int8": (8.5, 0.000024),
     "mxfp4": (4.25, 0.0124),
     "mxfp4_rot": (4.25, 0.0124),
     "nvfp4": (4.5, 0.0066),

@@ -26,6 +26,7 @@ ACTIVATIONS = [
     Activation("gelu"),
     Activation("gelu_tanh"),
     Activation("situ", 0.0, 4.0, 25.0),
+    Activation("relu2"),
 ]
 
 
@@ -76,7 +77,7 @@ class Layer:
         for name in set(schemes) - {"elsewhere"}:
             experts = [expert for expert, own in enumerate(schemes) if own == name]
             slots = self.local.new_tensor([experts.index(e) if e in experts else -1 for e in range(len(schemes))])
-            for stage, shape in enumerate([(2 * inner, width), (width, inner)]):
+            for stage, shape in enumerate([((1 + self.activation.gated) * inner, width), (width, inner)]):
                 packed, weights = bank(name and get_scheme(name), len(experts), *shape, dtype, shared_balance=not stage)
                 self.banks[stage].append((packed, slots))
                 self.weights[stage].update(zip(experts, weights, strict=True))

@@ -84,12 +84,12 @@ class Vllm:
         print(stem.with_suffix(".log").read_text()[-7000:])
         return json.loads(stem.with_suffix(".json").read_text())
 
-    def gaps(self, model, variables=None, **engine):
+    def gaps(self, model, variables=None, reference=None, **engine):
         """Between vLLM's log-probabilities, of a prompt and of what it generates, and those of transformers."""
         self.last = self.ask("log_probabilities", model, variables, **engine)
         assert "error" not in self.last, self.last["error"]
-        plain = dequantize(model, self._folder / f"plain{next(self._numbers)}", dtype="float32")
-        reference = in_transformers(plain)
+        plain = self._folder / f"plain{next(self._numbers)}"
+        reference = reference or in_transformers(dequantize(model, plain, dtype="float32"))
         ids = torch.tensor(self.last["ids"])
         with torch.no_grad():
             expected = reference(input_ids=ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]

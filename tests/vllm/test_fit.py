@@ -1,13 +1,18 @@
 """What --fit predicts, against the models and caches that real vLLM lays out."""
 
+import json
 import re
 from contextlib import nullcontext
 
 import pytest
 
 from quantizer import Options, QuantizeError, plan, quantize
+from quantizer.pipeline.job import prepare
+from quantizer.pipeline.report import report_of
 from tests.support.checkpoints import decoder, write
 from tests.support.families import shrunk
+from tests.support.models import tiny
+from tests.support.tables import SIZES, full_size
 
 from .harness import ON_GPU, VERSION
 
@@ -48,22 +53,68 @@ def test_weights_and_cache_are_within_a_tenth(vllm, tmp_path, out, family, layou
         name: tensor for name, tensor in tensors.items() if not re.search("vis(ion|ual)|projector|merge", name)
     }
     report = quantize(write(tmp_path / "source", text_only, config), output=out, options=options)
-    flags = {key.replace("-", "_"): int(value) for key, value in re.findall(r"--(\S+) (\d+)(?!\S)", report.serve[-1])}
+    real = as_the_serve_line_says(vllm, report, family, language_model_only=True)
+    assert real[0] == pytest.approx({part: report.memory_per_card[part] for part in ("weights", "kv_cache")}, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "cards", "context"),
+    [
+        ("Qwen3.6-27B", "32GB+24GB", "100k"),
+        *(
+            pytest.param(*case, marks=pytest.mark.sweep)
+            for case in [
+                ("Qwen3.6-27B", "R9700", "150k"),
+                ("Qwen3.6-27B", "7900 XTX", "32k"),
+                ("Qwen3.6-27B", "RX 9070 XT", "8k"),
+                ("MiniMax-M2.7", "Strix Halo", "32k"),
+                *(("MiniMax-M2.7", f"{count}xR9700", "64k") for count in (3, 4, 5, 8)),
+            ]
+        ),
+    ],
+)
+def test_every_rank_of_a_full_size_plan_is_within_a_twentieth(vllm, tmp_path, out, name, cards, context):
+    options = Options(fit=cards, context=int(context[:-1]) * 1000)
+    job, planned = prepare(full_size(tmp_path, name, **SIZES[name]), None, out, options)
+    out.mkdir()
+    (out / "config.json").write_text(json.dumps(planned.config))
+    report = report_of(job, planned)
+    for real, ours in zip(
+        as_the_serve_line_says(vllm, report, planned.config["model_type"]), report.stages, strict=True
+    ):
+        print("OFF", {part: f"{ours[part] / real[part] - 1:+.1%}" for part in real})
+        assert {part: ours[part] for part in real} == pytest.approx(real, rel=0.05)
+
+
+def test_an_uneven_pipeline_matches_transformers(vllm, tmp_path, out):
+    source = tiny(tmp_path / "source", "Qwen3MoeForCausalLM", num_hidden_layers=5)
+    # Room for a few megabytes beside the overhead.
+    options = Options(fit="2.7037GB+2.7012GB", context=128, usable_memory=1)
+    report = quantize(source, "rfa_rot", out, options=options)
+    first, second = (stage["layers"] for stage in report.stages)
+    assert first > second + 1 and report.serve[-1].startswith(f"VLLM_PP_LAYER_PARTITION={first},{second} vllm serve")
+    variables = {"VLLM_PP_LAYER_PARTITION": f"{first},{second}"}
+    assert vllm.gaps(out, variables, pipeline_parallel_size=2).max() < 1e-3
+
+
+def as_the_serve_line_says(vllm, report, family, **engine):
+    line = report.serve[-1]
+    flags = {key.replace("-", "_"): int(value) for key, value in re.findall(r"--(\S+) (\d+)(?!\S)", line)}
     variables = {"STAND_IN_FOR_GPU_LIBRARIES": "1", "MODEL_TYPE": family, "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
-    variables["NIBBLEWISE_FP8_WEIGHT_ONLY" if layout == "plugin" else "STAND_IN_FOR_STOCK_KERNELS"] = "1"
+    variables |= dict(re.findall(r"^(\w+)=(\S+)", line))
+    variables["NIBBLEWISE_FP8_WEIGHT_ONLY" if report.layout == "plugin" else "STAND_IN_FOR_STOCK_KERNELS"] = "1"
     real = vllm.ask(
         "memory",
-        out,
+        report.output,
         variables,
         dtype="bfloat16",
         async_scheduling=True,
-        language_model_only=True,
         block_size=BLOCK_SIZES.get(family, 64),
-        enable_expert_parallel="--enable-expert-parallel" in report.serve[-1],
-        **flags,
+        enable_expert_parallel="--enable-expert-parallel" in line,
+        **flags | engine,
     )
     assert "error" not in real, real["error"]
-    assert real == pytest.approx({part: report.memory_per_card[part] for part in ("weights", "kv_cache")}, rel=0.1)
+    return real["stages"]
 
 
 def built_by_vllm(vllm, source, ranks=1):
@@ -93,7 +144,7 @@ def test_the_cache_of_patterned_and_shared_layers(vllm, tmp_path, architecture, 
     real = built_by_vllm(vllm, source)
     assert "error" not in real, real["error"]
     ours = plan(source, options=Options(fit="R9700", context=100_000)).memory_per_card["kv_cache"]
-    assert ours == pytest.approx(real["kv_cache"], rel=0.01)
+    assert ours == pytest.approx(real["stages"][0]["kv_cache"], rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -108,4 +159,4 @@ def test_three_ranks_are_refused_where_vllm_refuses_them(vllm, tmp_path, kv_head
     error = built_by_vllm(vllm, source, ranks=3).get("error", "")
     assert error.partition(":")[0] == ("" if works else "AssertionError")
     with nullcontext() if works else pytest.raises(QuantizeError, match="TP 3 does not divide"):
-        plan(source, options=Options(fit="3xR9700", context=1000))
+        plan(source, options=Options(fit="3xR9700", context=1000, tp=3))

@@ -105,6 +105,13 @@ def test_stock_vllm_loads_the_standard_schemes(vllm, qwen, out, scheme):
 
 
 @cpu_only
+def test_stock_vllm_loads_integers_of_mixed_widths_with_the_head(vllm, qwen, out):
+    chosen = {"head": "int8", "*.layers.1.*experts*": "int4_g128", "*.o_proj": "w8a16", "*.layers.0.mlp.*": "int4_g64"}
+    assert quantize(qwen, "int4_s", out, options=Options(set=chosen)).layout == "compressed-tensors"
+    assert vllm.gaps(out, STOCK).max() < TOLERANCE
+
+
+@cpu_only
 @pytest.mark.parametrize("layout", ["compressed-tensors", "quark"])
 def test_stock_vllm_loads_mxfp4_experts_beside_kept_fp8(vllm, minimax, out, layout):
     quantize(minimax, "mxfp4", out, options=Options(layout=layout))

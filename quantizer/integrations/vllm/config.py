@@ -1,8 +1,11 @@
 """What `quant_method: nibblewise` selects."""
 
+import os
+from functools import partial
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -19,6 +22,9 @@ from . import native_fp8, tables
 from .experts import PackedExpertsMethod
 from .linear import PackedLinearMethod
 from .served import Served
+
+# It changes the compiled graph, and these variables are in the key of vLLM's compile cache.
+envs.environment_variables[native_fp8.SWITCH] = partial(os.getenv, native_fp8.SWITCH)
 
 
 @register_quantization_config(PLUGIN_METHOD)

@@ -47,7 +47,7 @@ def _suffixes(scheme: Scheme | None) -> dict[str, str]:
 class PackedExpertsMethod(FusedMoEMethodBase):
     def __init__(self, moe: Any, schemes: Mapping[tuple[int, str], Scheme], served: Served) -> None:
         super().__init__(moe)
-        self._schemes, self._served, self._counts = schemes, served, loading.loads_real_weights()
+        self._schemes, self._served = schemes, served
 
     def create_weights(
         self,
@@ -71,10 +71,12 @@ class PackedExpertsMethod(FusedMoEMethodBase):
             # vLLM looks for a parameter for every tensor, also for those of another rank's experts.
             for name in {name for scheme in schemes for name in _suffixes(scheme)}:
                 loading.add_placeholder(layer, f"{stem}_{name}", params_dtype, partial(self._load, layer, name))
-        local = [slot >= 0 for slot in slots]
-        layer.quantized = QuantizedExperts(
-            self._schemes, local, hidden_size, width, activation, params_dtype, ranks, self.moe.tp_rank
+        local, rank = [slot >= 0 for slot in slots], self.moe.tp_rank
+        build = partial(
+            QuantizedExperts, self._schemes, local, hidden_size, width, activation, params_dtype, ranks, rank
         )
+        self._intake = loading.Intake(build, params_dtype, loading.loads_real_weights())
+        layer.quantized = self._intake.module
 
     def _check_supported(self, layer: Any) -> None:
         weights_first = layer.apply_router_weight_on_input and self.moe.experts_per_token > 1
@@ -82,6 +84,12 @@ class PackedExpertsMethod(FusedMoEMethodBase):
             raise QuantizeError(
                 f"the plug-in serves no expert biases, input-side routing weights or fused shared experts "
                 f"({layer.layer_name}); turn shared-expert fusion off, or quantize to a standard layout"
+            )
+        lora = get_current_vllm_config().lora_config
+        if lora and "experts" in (lora.target_modules or ["experts"]):
+            raise QuantizeError(
+                "the plug-in serves no LoRA on routed experts; name the other modules, as in "
+                "--lora-target-modules qkv_proj o_proj, or quantize to int4"
             )
         if max(expert for expert, _ in self._schemes) >= layer.global_num_experts:
             raise QuantizeError(f"{layer.layer_name} has more experts than config.json says; mend its expert count")
@@ -100,13 +108,13 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         part = self._parts[shard_id]
         suffix = _suffixes(self._schemes.get((expert_id, part))).get(on_disk, on_disk)
         with loading.named(f"{layer.layer_name}.{expert_id}.{part}.{on_disk}"):
-            return bool(layer.quantized.load(expert_id, part, suffix, loaded_weight))
+            return bool(self._intake.module.load(expert_id, part, suffix, loaded_weight))
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._served.check_claimed(layer.layer_name)
-        if self._counts and layer.quantized.awaited:
-            raise loading.missing(layer.layer_name, (".".join(map(str, key)) for key in layer.quantized.awaited))
-        layer.quantized.repack()
+        if self._intake.real and (awaited := self._intake.module.awaited):
+            raise loading.missing(layer.layer_name, (".".join(map(str, key)) for key in awaited))
+        self._intake.close()
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None

@@ -46,6 +46,9 @@ class RowMap:
         ends = [*((sources.diff().ne(1) | targets.diff().ne(1)).nonzero()[:, 0] + 1).tolist(), len(targets)]
         return [Rows(int(sources[a]), int(targets[a]), b - a) for a, b in itertools.pairwise([0, *ends]) if b > a]
 
+    def clear(self) -> None:
+        self._covered.zero_()
+
     @property
     def complete(self) -> bool:
         return bool(self._covered[: len(self._covered) - padded_rows(self._layer.prefix)].all())
@@ -53,7 +56,7 @@ class RowMap:
 
 class PackedLinearMethod(LinearMethodBase):
     def __init__(self, scheme: Scheme, served: Served) -> None:
-        self._scheme, self._served, self._counts = scheme, served, loading.loads_real_weights()
+        self._scheme, self._served = scheme, served
         self._waiting: dict[tuple[Any, ...], dict[str, Tensor]] = {}
         self._shards: dict[tuple[Any, ...], tuple[int, list[Rows]]] = {}
         self._arrived: set[tuple[tuple[Any, ...], str]] = set()
@@ -70,12 +73,13 @@ class PackedLinearMethod(LinearMethodBase):
     ) -> None:
         loading.check_share(layer.prefix, self._scheme, input_size_per_partition, input_size)
         self._in_features, self._rows = input_size, RowMap(layer, sum(output_partition_sizes), extra["weight_loader"])
-        layer.quantized = QuantizedLinear(self._scheme, input_size_per_partition, sum(output_partition_sizes))
+        build = partial(QuantizedLinear, self._scheme, input_size_per_partition, sum(output_partition_sizes))
+        self._intake = loading.Intake(build, params_dtype, loading.loads_real_weights())
+        layer.quantized = self._intake.module
         self._names = {suffix: plugin_suffix(self._scheme, suffix) for suffix in layer.quantized.bank.staged}
         for suffix, name in self._names.items():
-            loading.add_placeholder(
-                layer, name, layer.quantized.bank.staged[suffix].dtype, partial(self._load, layer, suffix)
-            )
+            dtype = layer.quantized.bank.staged[suffix].dtype
+            loading.add_placeholder(layer, name, dtype, partial(self._load, layer, suffix))
         if padded_rows(layer.prefix) and not hasattr(layer, "weight"):
             layer.weight = torch.empty(0)
 
@@ -91,19 +95,21 @@ class PackedLinearMethod(LinearMethodBase):
         rows, runs = self._shards[shard]
         for own, tensor in {suffix: loaded, **self._waiting.pop(shard, {})}.items():
             with loading.named(f"{layer.prefix}.{own}"):
-                layer.quantized.bank.load(0, own, tensor, (rows, self._in_features), runs, layer.tp_rank)
+                self._intake.module.bank.load(0, own, tensor, (rows, self._in_features), runs, layer.tp_rank)
             self._arrived.add((shard, own))
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._served.check_claimed(layer.prefix)
         absent = {suffix for shard in self._shards for suffix in self._names if (shard, suffix) not in self._arrived}
-        if self._counts and (absent or not self._rows.complete):
+        if self._intake.real and (absent or not self._rows.complete):
             raise loading.missing(layer.prefix, absent or [self._scheme.codes_suffix])
         for name in self._names.values():
             delattr(layer, name)
-        layer.quantized.repack()
-        # vLLM's latent attention looks for this name, to learn the device.
-        layer.register_buffer("weight_packed", layer.quantized.counters.new_empty(0), persistent=False)
+        # Latent attention and LoRA look for this name, to learn the device.
+        layer.register_buffer("weight_packed", next(self._intake.module.parameters()).new_empty(0), persistent=False)
+        self._intake.close()
+        for seen in (self._shards, self._arrived, self._rows):
+            seen.clear()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return layer.quantized(x, bias)

@@ -1,19 +1,22 @@
-"""Checks on what arrives. vLLM itself reports no missing tensor of a quantized model."""
+"""Takes in a layer's tensors, and checks them. vLLM itself reports no missing tensor of a quantized model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.utils import set_weight_attrs
 
-from quantizer.core import QuantizeError
+from quantizer.core import QuantizeError, user_errors
 from schemes import Scheme, SchemeError
+from schemes.checks import repack_checked
 from schemes.errors import BadTensor
+from schemes.nn import QuantizedExperts, QuantizedLinear
 
 _REMEDY = "run `quantize verify` on the folder, then download or quantize it again"
+Module = TypeVar("Module", QuantizedLinear, QuantizedExperts)
 
 
 def loads_real_weights() -> bool:
@@ -48,6 +51,45 @@ def check_share(module: str, scheme: Scheme, share: int, whole: int, experts: bo
 
 def add_placeholder(layer: Any, name: str, dtype: torch.dtype, loader: Callable[..., Any]) -> None:
     """vLLM finds a tensor's loader through a parameter of its name."""
+
+    def load(param: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not param.is_meta:
+            return loader(param, *args, **kwargs)
+        # A reload first counts what each call copies. With some but never all, it replays the calls at its end.
+        torch.zeros(1).copy_(torch.ones(1))
+        return True
+
     parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-    set_weight_attrs(parameter, {"weight_loader": loader})
+    set_weight_attrs(parameter, {"weight_loader": load, "weight_loader_numel": 1 << 40})
     layer.register_parameter(name, parameter)
+
+
+class Intake(Generic[Module]):
+    """The first load fills the module that serves. A reload fills a new one, and copies that over the first."""
+
+    def __init__(self, build: Callable[[], Module], dtype: torch.dtype, real: bool) -> None:
+        self._build: Callable[[], Module] = build
+        self._device, self._dtype, self.real = torch.get_default_device(), dtype, real
+        self._open: Module | None = None
+        self._serving: list[Tensor] = []
+        for parameter in self.module.parameters():  # They are filled through the placeholders.
+            set_weight_attrs(parameter, {"weight_loader_numel": 0})
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    @property
+    def module(self) -> Module:
+        if self._open is None:
+            with self._device:
+                self._open = self._build()
+        return self._open
+
+    def close(self, **checks: Any) -> None:
+        module, self._open = self.module, None
+        with user_errors():
+            repack_checked(module, self._dtype, **checks) if self.real else module.repack()
+        for old, new in zip(self._serving, module.parameters(), strict=bool(self._serving)):
+            old.data.copy_(new)  # CUDA graphs hold these addresses.
+        self._serving = self._serving or list(module.parameters())

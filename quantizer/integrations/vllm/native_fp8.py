@@ -9,6 +9,8 @@ from vllm.model_executor.layers.linear import register_weight_loader_v2_supporte
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod, Fp8MoEMethod
 from vllm.platforms import current_platform
 
+from schemes.kernels.device import architecture
+
 from . import loading
 from .linear import RowMap
 from .served import Served
@@ -19,7 +21,10 @@ _BLOCK = 128
 
 def _available(dtype: torch.dtype) -> bool:
     wanted = os.environ.get(SWITCH) != "1" and dtype != torch.float32
-    return wanted and current_platform.is_cuda_alike() and current_platform.supports_fp8()
+    if not (wanted and current_platform.is_cuda_alike() and current_platform.supports_fp8()):
+        return False
+    # vLLM also says so of AMD cards that have no FP8 matrix instruction.
+    return architecture(torch.device("cuda", torch.cuda.current_device())).fp8
 
 
 def serves_linear(layer: Any) -> bool:
@@ -47,17 +52,15 @@ class CountedFp8Linear(Fp8LinearMethod):
     def create_weights(self, layer: Any, *sizes: Any, **extra: Any) -> None:
         stock = extra["weight_loader"]
 
-        def load(parameter: Tensor, loaded: Tensor, shard_id: Any = None) -> None:
-            shard, suffix = (
-                () if shard_id is None else (shard_id,),
-                "weight" if parameter is layer.weight else "weight_scale_inv",
-            )
-            if suffix == "weight":
+        def load(param: Tensor, loaded: Tensor, shard_id: Any = None) -> None:
+            shard = () if shard_id is None else (shard_id,)
+            suffix = "weight" if param is layer.weight else "weight_scale_inv"
+            if suffix == "weight" and not param.is_meta:  # A reload would count what the check copies.
                 if loaded.dtype != torch.float8_e4m3fn or loaded.shape[1:] != (layer.input_size,):
                     raise loading.misshapen(f"{layer.prefix}.weight", loaded, f"FP8 that is {layer.input_size} wide")
                 self._rows.runs(f"{layer.prefix}.weight", loaded, len(loaded), shard)
             self._shards[suffix].add(shard)
-            stock(parameter, loaded, *shard)
+            stock(param, loaded, *shard)
 
         super().create_weights(layer, *sizes, **extra | {"weight_loader": load})
         self._rows = RowMap(layer, len(layer.weight), layer.weight_loader)

@@ -44,14 +44,15 @@ class PackedTableMethod(QuantizeMethodBase):
     """For either layer, since a tied model may use its embedding as its head."""
 
     def __init__(self, scheme: Scheme) -> None:
-        # A draft may load nothing, and borrow the model's own afterwards.
-        self._scheme, self._counts = scheme, loading.loads_real_weights() and not builds_a_draft()
+        self._scheme = scheme
 
     def create_weights(
         self, layer: Any, columns: int, rows: list[int], *_: Any, params_dtype: torch.dtype, **__: Any
     ) -> None:
-        layer.quantized = QuantizedLinear(self._scheme, columns, sum(rows))
-        layer.awaited = set(layer.quantized.bank.staged)
+        # A draft may load nothing, and borrow the model's own afterwards.
+        real = loading.loads_real_weights() and not builds_a_draft()
+        layer.intake = loading.Intake(partial(QuantizedLinear, self._scheme, columns, sum(rows)), params_dtype, real)
+        layer.quantized, layer.arrived = layer.intake.module, set()
         for suffix, tensor in layer.quantized.bank.staged.items():
             name = plugin_suffix(self._scheme, suffix)
             loading.add_placeholder(layer, name, tensor.dtype, partial(self._load, layer, suffix))
@@ -61,20 +62,22 @@ class PackedTableMethod(QuantizeMethodBase):
         first, stop = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
         shape, runs = (layer.org_vocab_size, layer.embedding_dim), [Rows(first, 0, stop - first)]
         with loading.named(f"{layer.prefix}.{suffix}"):
-            layer.quantized.bank.load(0, suffix, loaded_weight, shape, runs)
-        layer.awaited.discard(suffix)
+            layer.intake.module.bank.load(0, suffix, loaded_weight, shape, runs)
+        layer.arrived.add(suffix)
 
     def tie_weights(self, layer: Any, embedding: Any) -> Any:
-        layer.quantized, layer.awaited = embedding.quantized, embedding.awaited
+        layer.intake, layer.quantized, layer.arrived = embedding.intake, embedding.quantized, embedding.arrived
         for name, placeholder in embedding.named_parameters(recurse=False):
             setattr(layer, name, placeholder)
         return layer
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self._counts and layer.awaited:
-            raise loading.missing(layer.prefix or "the embedding", layer.awaited)
-        if layer.quantized.bank.staged:
-            layer.quantized.repack()
+        if not layer.intake.is_open:  # It is the second of a tied pair.
+            return
+        if layer.intake.real and (awaited := layer.intake.module.bank.staged.keys() - layer.arrived):
+            raise loading.missing(layer.prefix or "the embedding", awaited)
+        layer.intake.close(tokens=(1, 16), table=self._scheme.has_independent_rows)
+        layer.arrived.clear()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return layer.quantized(x, bias)

@@ -2,33 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from model_registry import ranges
-from quantizer.core import Options, QuantizeError
+from model_registry import KV_BYTES, TABLES, KvCache, Workload, ranges
+from quantizer.core import Options, QuantizeError, calibrates
 from quantizer.layouts import Layout
-from quantizer.model import Assignment, Group, Model, Schemes, Splits
+from quantizer.model import Assignment, Group, Model, Schemes, parallel_flags
 from schemes import Scheme, all_schemes, get_scheme
 
-from ..recipes import Recipe, with_codebook
+from ..recipes import Recipe, precision_of, with_codebook, with_precision
+from .advice import Bits, alternatives, fewer_cards, quality
 from .allocate import Offer, allocate, least_size
-from .cards import Cards, parse_cards
-from .goals import Goal, TargetBits, TargetSize
+from .cards import Card, parse_cards
+from .deployment import OVERHEAD, Deployer, Deployment, Stage
+from .goals import TargetBits, TargetSize
 from .menus import Item, build_menus, items_of, outstanding_experts
-from .on_cards import OVERHEAD, OnCards
 
-_MOST_CARDS = 128
 _LOW_BITS = 4.0
+_LARGEST_BLOCK, _MOST_SEQUENCES = 8192, 256
 
 
 @dataclass(frozen=True)
 class Fit:
     allocation: tuple[str, ...] = ()
     memory_per_card: Mapping[str, int] = field(default_factory=dict)
+    stages: tuple[Mapping[str, int], ...] = ()
     serve_flags: tuple[str, ...] = ()
+    serve_variables: tuple[str, ...] = ()
     tp: int | None = None
     expert_parallel: bool = False
+    advice: tuple[str, ...] = ()
+    alternatives: Mapping[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
 
@@ -41,74 +46,116 @@ def fit(
     options: Options,
     sensitivity: Mapping[str, float],
 ) -> tuple[Assignment, Fit]:
+    if sum(goal is not None for goal in (options.fit, options.target_size, options.target_bits)) > 1:
+        raise QuantizeError("pass only one of --fit, --target-size and --target-bits")
+    cards = () if options.fit is None else parse_cards(options.fit)
     apart = outstanding_experts(model, sensitivity) if layout.needs_plugin and sensitivity else None
-    goal, items = _goal_of(model, options, layout), items_of(model, pinned, apart)
-    free = [group for item in items for group in item]
-    if not free:
+    items = items_of(model, pinned, apart)
+    if not (free := [group for item in items for group in item]):
         raise QuantizeError("the flags leave no matrix to choose a scheme for; drop some --set or --exclude")
     fixed = {g: assignment.stored[g] for g in sorted(set(model.groups) - set(free), key=lambda group: group.name)}
-    schemes = [with_codebook(scheme, options.codebook) for scheme in _candidates(recipe) if layout.serves(scheme)]
-    if isinstance(goal, OnCards) and not layout.needs_plugin:
-        schemes = [scheme for scheme in schemes if scheme.name in goal.cards.stock_schemes[layout.name]]
-
-    def offers(goal: Goal) -> tuple[list[list[Offer]], float]:
-        return build_menus(items, schemes, layout, sensitivity, goal), goal.budget(fixed, free)
-
-    def other_cards(cards: Cards) -> list[str]:
-        """The nearest numbers of cards that would do, below and above."""
-        splits = Splits(model, [(group, scheme) for group, scheme in fixed.items() if scheme])
-
-        def fits(count: int) -> bool:
-            if splits.fault(count, False) and splits.fault(count, True):
-                return False
-            other = OnCards(model, options, layout, cards._replace(number=count))
-            menus, budget = offers(other)
-            return not splits.fault(count, other.expert_parallel) and least_size(menus) <= budget
-
-        sides = range(cards.number - 1, 0, -1), range(cards.number + 1, _MOST_CARDS + 1)
-        return [str(count) for side in sides for count in islice(filter(fits, side), 1)]
-
-    def refusal(cause: str, joint: str, otherwise: str = "") -> QuantizeError:
-        counts = other_cards(goal.cards) if isinstance(goal, OnCards) else []
-        cards = f"{' or '.join(counts)} {'card' if counts == ['1'] else 'cards'}"
-        return QuantizeError(cause + (f"{joint} {cards} would fit at this context" if counts else otherwise))
-
-    if isinstance(goal, OnCards) and (fault := Splits(model).fault(goal.tp, goal.expert_parallel)):
-        raise refusal(fault, "; change --fit:", "; no other number of these cards fits at this --context")
-    menus, budget = offers(goal)
-    if (missing := least_size(menus) - budget) > 0:
-        raise refusal(f"nothing fits: {goal.shortfall(missing, free)}", ", and")
-    chosen = {g: offer.scheme for item, offer in zip(items, allocate(menus, budget), strict=True) for g in item}
+    precision, stock_cards = precision_of(model), set() if layout.needs_plugin else set(cards)
+    schemes = [
+        with_precision(with_codebook(scheme, options.codebook), precision)
+        for scheme in _candidates(recipe)
+        if layout.serves(scheme) and all(card.runs_in_stock_vllm(scheme, layout.name) for card in stock_cards)
+    ]
+    menus_of, bits = partial(build_menus, items, schemes, layout, sensitivity), _layer_bits(items, fixed)
+    if cards:
+        offers, result = _on_cards(
+            model, options, Deployer(model, options, layout, items, fixed, menus_of), cards, bits
+        )
+    else:
+        goal = (TargetSize if options.target_bits is None else TargetBits)(model, options)
+        menus, budget = menus_of(goal), goal.budget(fixed, free)
+        if (missing := least_size(menus) - budget) > 0:
+            raise QuantizeError(f"nothing fits: {goal.shortfall(missing, free)}")
+        offers, result = allocate(menus, budget), Fit()
+    chosen = {group: offer.scheme for item, offer in zip(items, offers, strict=True) for group in item}
     assignment = assignment.requesting({g: None if s == g.source_scheme else s for g, s in chosen.items()})
     assignment = assignment.decoding(group for group, scheme in chosen.items() if scheme is None)
-    notes = [] if any(assignment.requested.values()) else ["the model fits as it is, so nothing is quantized further"]
-    bits = sum(group.bytes_in(chosen[group]) for group in free) * 8 / sum(group.weights for group in free)
-    if bits < _LOW_BITS and any(assignment.requested[group] for group in free):
-        notes.append(f"only {bits:.2f} bits a weight fit, which costs accuracy; check the perplexity")
-    allocation = _describe(items, assignment.requested, apart or ())
-    if not isinstance(goal, OnCards):
-        return assignment, Fit(allocation, notes=tuple(notes))
-    memory = {"weights": int(goal.weights(assignment.stored)), "kv_cache": goal.cache, "overhead": OVERHEAD}
-    memory["usable"] = int(goal.cards.memory * goal.usable)
-    flags, notes = tuple(goal.serve_flags()), notes + goal.kv_cache.doubts()
-    return assignment, Fit(allocation, memory, flags, goal.cards.number, goal.expert_parallel, tuple(notes))
+    if not any(assignment.requested.values()):
+        notes = ("the model fits as it is, so nothing is quantized further", *result.notes)
+        return assignment, replace(
+            result, allocation=_describe(items, assignment.requested, ()), notes=notes, alternatives={}
+        )
+    low = bits(offers) < _LOW_BITS and any(assignment.requested[group] for group in free)
+    warning = f"only {bits(offers):.2f} bits a weight fit, which costs accuracy; check the perplexity"
+    return assignment, replace(
+        result,
+        allocation=_describe(items, assignment.requested, apart or ()),
+        advice=(quality(bits(offers), calibrates(options)), *result.advice),
+        notes=(*[warning] * low, *result.notes),
+    )
+
+
+def _layer_bits(items: Sequence[Item], fixed: Schemes) -> Bits:
+    """Of the matrices in the decoder's layers, from an offer for each item."""
+    rest = [(g, s) for g, s in fixed.items() if s and g.target.place.stack == "layers" and g.target.role != "mtp"]
+    weights = [0 if item[0].target.role in TABLES else sum(group.weights for group in item) for item in items]
+    total, pinned = sum(weights) + sum(g.weights for g, _ in rest), 8 * sum(g.bytes_in(s) for g, s in rest)
+
+    def bits(offers: Sequence[Offer]) -> float:
+        each = (item[0].bytes_in(offer.scheme) * 8 / item[0].weights for item, offer in zip(items, offers, strict=True))
+        return (pinned + sum(count * own for count, own in zip(weights, each, strict=True))) / total if total else 16.0
+
+    return bits
+
+
+def _on_cards(
+    model: Model, options: Options, deployer: Deployer, cards: tuple[Card, ...], bits: Bits
+) -> tuple[list[Offer], Fit]:
+    if options.tp and len(cards) % options.tp:
+        raise QuantizeError(
+            f"--tp {options.tp} does not divide the {len(cards)} cards of --fit {options.fit}; drop --tp"
+        )
+    if not (context := options.context or model.checkpoint.sizes.served.max_context):
+        raise QuantizeError("--fit needs a --context, since the config states no longest one")
+    workload = Workload(context, options.sequences or 1, KV_BYTES[options.kv_dtype or "auto"], 0)
+    found = deployer.require(cards, workload, options.tp)
+    advice, pipelined = fewer_cards(deployer, cards, found, bits), len(found.stages) > 1
+    if pipelined and len(set(cards)) > 1:
+        advice.append("The cards must be in the order of --fit; CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES sets it.")
+    if any(card.shared for card in cards):
+        advice.append("This memory is shared with the system: let the GPU have all of it, and run little else.")
+    has_tower = any(target.role == "vision" for target in model.targets.values())
+    split = ",".join(str(len(stage.layers)) for stage in found.stages)
+    return found.chosen, Fit(
+        memory_per_card=_memory(min(found.stages, key=lambda stage: stage.spare)),
+        stages=tuple({"layers": len(stage.layers), **_memory(stage)} for stage in found.stages),
+        serve_flags=tuple(_serve_flags(found, deployer.kv_cache)),
+        serve_variables=(f"VLLM_PP_LAYER_PARTITION={split}",) * pipelined,
+        tp=found.tp,
+        expert_parallel=found.expert_parallel,
+        advice=tuple(advice),
+        alternatives=alternatives(deployer, cards, found, bits, has_tower),
+        notes=tuple(deployer.kv_cache.doubts()),
+    )
+
+
+def _memory(stage: Stage) -> dict[str, int]:
+    return {"weights": stage.weights, "kv_cache": stage.kv_cache, "overhead": OVERHEAD, "usable": stage.usable}
+
+
+def _serve_flags(found: Deployment, kv_cache: KvCache) -> list[str]:
+    workload, flags = found.workload, parallel_flags(found.tp, found.expert_parallel)
+    flags += [f"--pipeline-parallel-size {len(found.stages)}"] if len(found.stages) > 1 else []
+    flags += [f"--max-model-len {workload.context}", f"--gpu-memory-utilization {found.usable}"]
+    if kv_cache.nbytes(found.tp, workload._replace(batch_tokens=workload.context)) > kv_cache.nbytes(
+        found.tp, workload
+    ):
+        flags.append(f"--max-num-batched-tokens {workload.batch_tokens}")
+    if kv_cache.has_states:
+        # vLLM does not start unless the cache has a block for every sequence that it may run.
+        blocks = workload.sequences * (2 + workload.context // _LARGEST_BLOCK)
+        flags.append(f"--max-num-seqs {max(workload.sequences, min(blocks, _MOST_SEQUENCES))}")
+    return flags + (["--kv-cache-dtype fp8"] if workload.kv_bytes == 1 else [])
 
 
 def _candidates(recipe: Recipe) -> list[Scheme]:
     """Whoever names a scheme that is quick to encode gets no slow ones."""
     slow = not recipe.roles or any(get_scheme(name).codec.slow for name in recipe.roles.values())
     return [scheme for scheme in all_schemes() if scheme.has_kernels and (slow or not scheme.codec.slow)]
-
-
-def _goal_of(model: Model, options: Options, layout: Layout) -> Goal:
-    if sum(goal is not None for goal in (options.fit, options.target_size, options.target_bits)) > 1:
-        raise QuantizeError("pass only one of --fit, --target-size and --target-bits")
-    if options.fit is None:
-        return (TargetSize if options.target_bits is None else TargetBits)(model, options)
-    cards = parse_cards(options.fit)
-    if options.tp not in (None, cards.number):
-        raise QuantizeError(f"--fit {options.fit} means --tp {cards.number}; drop --tp")
-    return OnCards(model, options, layout, cards)
 
 
 def _describe(items: Sequence[Item], requested: Schemes, apart: Collection[Group]) -> tuple[str, ...]:

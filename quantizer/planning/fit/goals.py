@@ -15,7 +15,7 @@ def kept_bytes(tensor: Logical) -> int:
     return tensor.weights * (tensor.encoding.bits if tensor.is_plain else 16) // 8
 
 
-class Goal(ABC):
+class Goal:
     """Sizes are those on disk, unless a subclass says otherwise."""
 
     def __init__(self, model: Model, options: Options) -> None:
@@ -29,6 +29,12 @@ class Goal(ABC):
         whole = self.expert_parallel and group.target.expert is not None
         return whole or not split_fault(self.model, group, scheme, self.tp)
 
+    def slowness(self, scheme: Scheme) -> float:
+        """What a scheme's error is multiplied by."""
+        return 1.0
+
+
+class OnDisk(Goal, ABC):
     @abstractmethod
     def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
         """What is left for the `free` groups."""
@@ -37,7 +43,7 @@ class Goal(ABC):
     def shortfall(self, missing: float, free: Sequence[Group]) -> str: ...
 
 
-class TargetSize(Goal):
+class TargetSize(OnDisk):
     def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
         tensors = len(self.model.targets) + 4 * sum(len(group.members) for group in self.model.groups)
         rest = sum(kept_bytes(tensor) for tensor, _ in self.model.ungrouped()) + tensors * _HEADER_BYTES
@@ -48,7 +54,7 @@ class TargetSize(Goal):
         return f"the smallest output is {size(least)}, which is {size(missing)} above --target-size"
 
 
-class TargetBits(Goal):
+class TargetBits(OnDisk):
     """The average over the layer matrices that are chosen for, and the experts among them that are kept."""
 
     def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:

@@ -110,9 +110,10 @@ def build_menus(
             ):
                 continue
             size = sum(goal.size_of(groups[0], scheme) * len(groups) for groups in alike.values())
-            menu.append(
-                Offer(size, 0.0 if scheme is None or scheme == source else sensitivity * typical_error(scheme), scheme)
-            )
+            error = 0.0 if scheme is None or scheme == source else typical_error(scheme) * goal.slowness(scheme)
+            menu.append(Offer(size, sensitivity * error, scheme))
+        if any(offer.scheme and offer.scheme.codec.slow for offer in menu):  # It has less error, and decodes faster.
+            menu = [o for o in menu if not (o.error and o.scheme and o.scheme.name in ("rfi2", "rfi3"))]
         # A source format that cannot be served here is still free of error once it is decoded.
         plain = Offer(sum(goal.size_of(groups[0], None) * len(groups) for groups in alike.values()), 0.0, None)
         menus.append(menu if any(offer.scheme == source for offer in menu) else [*menu, plain])

@@ -1,46 +1,41 @@
-"""The budget of --fit: what vLLM leaves for weights on one card."""
+"""What one tensor parallel rank of vLLM holds."""
 
-import bisect
 import math
-from collections.abc import Sequence
+from collections import Counter
 
-from model_registry import ATTENTION, KV_BYTES, KvCache, Target, Workload
+from model_registry import ATTENTION, TABLES, KvCache, Target
 from quantizer.core import Options, QuantizeError
 from quantizer.layouts import Layout
-from quantizer.model import Group, Model, Schemes, expert_count, parallel_flags, rank_shape
+from quantizer.model import Group, Model, Schemes, expert_count, rank_shape
 from schemes import Scheme
 
-from .cards import GIB, Cards
 from .goals import Goal, kept_bytes
 
-# Activations, graphs and the runtime, from a server's log on an R9700.
-OVERHEAD = int(2.7 * GIB)
-USABLE = 0.9
 _CUT_BY_THE_SERVER = ("embedding", "head", "attention")
-_LARGE_CARD = 70 * GIB  # where vLLM's default batch grows from 2,048 tokens to 8,192
-_LARGEST_BLOCK, _MOST_SEQUENCES = 8192, 256
+# A GEMV's measured time on Hopper, over that of a 4-bit table, by kind and bits. The last is that of 8 bits.
+_TIMES = {("table", 4): 1.0, ("trellis", None): 1.6, ("table", 2): 2.0, ("table", 3): 4.9, ("integers", 6): 2.2}
+_OTHER_TIME = 1.9
+
+# A layer's number, a table's role, or None for what every pipeline stage holds.
+Place = int | str | None
+
+
+def place_of(target: Target) -> Place:
+    return target.place.layer if target.place.stack == "layers" else target.role if target.role in TABLES else None
 
 
 class OnCards(Goal):
     """Sizes are those on one card."""
 
-    def __init__(self, model: Model, options: Options, layout: Layout, cards: Cards) -> None:
+    def __init__(self, model: Model, options: Options, layout: Layout, tp: int) -> None:
         super().__init__(model, options)
-        self.cards, self.tp = cards, cards.number
-        self.usable = options.usable_memory or USABLE
-        context = options.context or model.checkpoint.sizes.served.max_context
-        if not context:
-            raise QuantizeError("--fit needs a --context, since the config states no longest one")
-        batch_tokens = 8192 if cards.memory >= _LARGE_CARD else 2048
-        self.workload = Workload(context, options.sequences or 1, KV_BYTES[options.kv_dtype or "auto"], batch_tokens)
+        self.tp, self._experts, self._our_kernels = tp, model.expert_counts(), layout.needs_plugin
         self._least_expert_share = 0 if layout.needs_plugin else model.family.least_expert_share
-        self.kv_cache = kv_cache_of(model)
-        self.cache = self.kv_cache.nbytes(self.tp, self.workload)
         widths = {(g.columns, g.source_scheme) for g in model.groups if _is_expert_down(g)}
-        multiples = ((width, scheme.column_alignment if scheme else 32) for width, scheme in widths)
-        uneven = any(width % (cards.number * max(32, multiple)) for width, multiple in multiples)
-        self.expert_parallel = 1 < self.tp <= expert_count(model) and (options.expert_parallel or uneven)
-        self._experts = model.expert_counts()
+        multiples = ((width, scheme.column_alignment if scheme else 1) for width, scheme in widths)
+        least = 64 if layout.needs_plugin else 32  # So that the trellis codes can be chosen.
+        uneven = any(width % (tp * max(math.gcd(width, least), 32, multiple)) for width, multiple in multiples)
+        self.expert_parallel = 1 < tp <= expert_count(model) and (options.expert_parallel or uneven)
 
     def size_of(self, group: Group, scheme: Scheme | None) -> float:
         if group.target.role == "mtp":  # Loaded only for speculative decoding.
@@ -55,41 +50,23 @@ class OnCards(Goal):
         count = self._experts[group.target.place.prefix]
         return own * padding * (math.ceil(count / self.tp) / count if self.expert_parallel else 1)
 
-    def weights(self, stored: Schemes) -> float:
-        """With everything that is in no group."""
-        rest = (
-            kept_bytes(tensor) / (self.tp if target.role in _CUT_BY_THE_SERVER else 1)
+    def slowness(self, scheme: Scheme) -> float:
+        if not self._our_kernels or not (format := scheme.codec.kernel_format):
+            return 1.0
+        return math.sqrt(_TIMES.get((format.values, format.bits)) or _TIMES.get((format.values, None), _OTHER_TIME))
+
+    def held(self, fixed: Schemes) -> tuple[Counter[Place], int]:
+        """The bytes of all that is not chosen for, and of the vision tower among them."""
+        sizes = [(group.target, self.size_of(group, scheme)) for group, scheme in fixed.items()]
+        sizes += [
+            (target, kept_bytes(tensor) / (self.tp if target.role in _CUT_BY_THE_SERVER else 1))
             for tensor, target in self.model.ungrouped()
             if target.role != "mtp"
-        )
-        return sum(rest) + sum(self.size_of(group, scheme) for group, scheme in stored.items())
-
-    def budget(self, fixed: Schemes, free: Sequence[Group]) -> float:
-        return self.cards.memory * self.usable - OVERHEAD - self.cache - self.weights(fixed)
-
-    def shortfall(self, missing: float, free: Sequence[Group]) -> str:
-        def cache_at(context: int) -> int:
-            return self.kv_cache.nbytes(self.tp, self.workload._replace(context=context))
-
-        steps = range(0, self.workload.context, 1000)
-        context = max(bisect.bisect_right(steps, self.cache - missing, key=cache_at) - 1, 0) * 1000
-        return (
-            f"even the smallest schemes need {missing / GIB:.1f} GiB more on each of "
-            f"{self.tp} x {self.cards.name}; "
-            + (f"a --context of {context} would fit" if context else "no context would fit")
-        )
-
-    def serve_flags(self) -> list[str]:
-        flags = parallel_flags(self.tp, self.expert_parallel)
-        flags += [f"--max-model-len {self.workload.context}", f"--gpu-memory-utilization {self.usable}"]
-        context, sequences, _, batch_tokens = self.workload
-        if self.kv_cache.nbytes(self.tp, self.workload._replace(batch_tokens=context)) > self.cache:
-            flags.append(f"--max-num-batched-tokens {batch_tokens}")
-        if self.kv_cache.has_states:
-            # vLLM does not start unless the cache has a block for every sequence that it may run.
-            blocks = sequences * (2 + context // _LARGEST_BLOCK)
-            flags.append(f"--max-num-seqs {max(sequences, min(blocks, _MOST_SEQUENCES))}")
-        return flags + (["--kv-cache-dtype fp8"] if self.workload.kv_bytes == 1 else [])
+        ]
+        held = Counter[Place]()
+        for target, size in sizes:
+            held[place_of(target)] += round(size)
+        return held, round(sum(size for target, size in sizes if target.role == "vision"))
 
 
 def _is_expert_down(group: Group) -> bool:

@@ -90,7 +90,7 @@ def _chosen(proposed: Tensor, choice: Tensor) -> Tensor:
     if len(proposed) == 1:
         return proposed[0]
     # float8 has no gather, so go through integers of the same width.
-    as_integers = proposed.view(torch.int8 if proposed.itemsize == 1 else torch.int16)
+    as_integers = proposed.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[proposed.itemsize])
     return as_integers.gather(0, choice[None].long()).view(proposed.dtype)[0]
 
 
@@ -104,7 +104,12 @@ class _ScaleSearch:
 
     def fit(self, x: Tensor, importance: Tensor) -> Tensor:
         ideal = self.backend.fit(x, importance, self.values, self.scales.group, self._targets)
-        return ideal if self._targets else ideal.div_(self._end)
+        if self._targets:
+            return ideal
+        low, high = self.values.range
+        if not self.scales.signed and -low > high:  # No sign can turn the longer side to the extreme.
+            return torch.where(ideal < 0, ideal / low, ideal / high)
+        return ideal.div_(self._end)
 
     def outer_scales(self, ideal: Tensor) -> dict[str, Tensor]:
         return self.scales.outer(ideal, None if self._amax is None else self._amax / abs(self._end))

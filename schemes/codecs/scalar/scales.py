@@ -125,3 +125,26 @@ class Int8Scales(GroupScales):
     def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
         mantissa = (ideal.abs() / power_of_two(outer["weight_exponent"])).floor_() + steps
         return mantissa.clamp_(0, 127).copysign_(ideal).to(torch.int8)
+
+
+@dataclass(frozen=True)
+class PositiveScales(GroupScales):
+    """A positive float per group. Stock vLLM casts it to the model's dtype, so that is its `precision`."""
+
+    precision: str = "bfloat16"
+    kind = "positive"
+    signed = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision not in ("bfloat16", "float16", "float32"):
+            raise SchemeError(f"scales are bfloat16, float16 or float32, not {self.precision}")
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return getattr(torch, self.precision)
+
+    def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
+        # A float32 model is served in 16 bits, and must not lose by that.
+        rounded, least = (torch.float16, 2.0**-24) if self.precision == "float16" else (torch.bfloat16, 2.0**-126)
+        return (ideal.abs() * (1 + steps / 128)).clamp_(min=least).to(rounded).to(self.dtype)

@@ -68,7 +68,11 @@ def loading(case):
             models.append(model := build(config, "cpu", model_config))
             weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
             offered = offered or {name: tensor.clone() for name, tensor in weights}
-            empty = {name: value.data for name, value in model.named_parameters() if value.numel()}
+            empty = {
+                name: value.data
+                for name, value in model.named_parameters()
+                if value.numel() and ".quantized." not in name
+            }
             with watch:
                 model.load_weights(iter(offered.items()))
             now = dict(model.named_parameters())
@@ -77,7 +81,7 @@ def loading(case):
                 for name, old in empty.items()
                 if storage(old) not in watch.written and storage(now.get(name, old)) == storage(old)
             ]
-            # The plug-in's matrices are no parameters yet, and this is where it counts them.
+            # The plug-in counts its own matrices here.
             for module, method in our_methods(model).items():
                 method.process_weights_after_loading(module)
                 ours += 1
@@ -86,26 +90,38 @@ def loading(case):
 
 
 def memory(case):
-    """The bytes of the weights, and of the cache that vLLM demands for one longest request. Nothing is allocated."""
+    """For each pipeline stage, the bytes of the weights and of the cache for one longest request. None is allocated."""
+    from vllm import distributed
     from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.core import kv_cache_planning as planning
     from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 
+    weights, specs = [], []
     with as_rank(case, 0) as config:
-        model = build(config, "meta")
-        banks = [module for module in model.modules() if hasattr(module, "staged")]
-        tensors = [*model.parameters(), *(tensor for bank in banks for tensor in bank.staged.values())]
-        if config.model_config.is_hybrid:
-            CpuPlatform._align_hybrid_block_size(config, CpuPlatform._find_non_ssm_backends(config)[0])
-        specs = {
-            name: spec
-            for name, layer in config.compilation_config.static_forward_context.items()
-            if isinstance(layer, AttentionLayerBase)
-            and not getattr(layer, "kv_sharing_target_layer_name", None)  # as in vLLM's model runner
-            and (spec := layer.get_kv_cache_spec(config))
-        }
+        pipeline, layers = distributed.get_pp_group(), config.compilation_config.static_forward_context
+        pipeline.world_size = config.parallel_config.pipeline_parallel_size
+        pipeline.ranks = list(range(pipeline.world_size))
+        for stage in pipeline.ranks:
+            pipeline.rank = pipeline.rank_in_group = stage
+            layers.clear()
+            model = build(config, "meta")
+            banks = [module for module in model.modules() if hasattr(module, "staged")]
+            tensors = {*model.parameters(), *(tensor for bank in banks for tensor in bank.staged.values())}
+            weights.append(sum(tensor.nbytes for tensor in tensors))
+            if config.model_config.is_hybrid:
+                CpuPlatform._align_hybrid_block_size(config, CpuPlatform._find_non_ssm_backends(config)[0])
+            specs.append(
+                {
+                    name: spec
+                    for name, layer in layers.items()
+                    if isinstance(layer, AttentionLayerBase)
+                    and not getattr(layer, "kv_sharing_target_layer_name", None)  # as in vLLM's model runner
+                    and (spec := layer.get_kv_cache_spec(config))
+                }
+            )
         config.cache_config.kv_cache_layout = "BLHNC" if os.environ["MODEL_TYPE"] == "deepseek_v4" else "LBHNC"
-        groups = planning.get_global_kv_cache_groups(config, [specs])
-        cache = planning._max_memory_usage_bytes_from_groups(get_kv_cache_config_builder(config), config, groups)
-    return {"weights": sum(tensor.nbytes for tensor in tensors), "kv_cache": cache}
+        groups, builder = planning.get_global_kv_cache_groups(config, specs), get_kv_cache_config_builder(config)
+        held = (planning._project_kv_cache_groups_to_worker(groups, own) for own in specs)
+        caches = [planning._max_memory_usage_bytes_from_groups(builder, config, own) for own in held]
+    return {"stages": [{"weights": own, "kv_cache": cache} for own, cache in zip(weights, caches, strict=True)]}

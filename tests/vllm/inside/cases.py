@@ -10,23 +10,33 @@ import building
 
 
 def log_probabilities(case):
-    from vllm import LLM, SamplingParams
+    from vllm import LLM, SamplingParams, envs
+    from vllm.lora.request import LoRARequest
 
     from schemes.kernels.hopper import runtime
 
     launched, launch = [], runtime.launch
     runtime.launch = lambda kernel, *rest: (launched.append(kernel.name), launch(kernel, *rest))
+    if "SPOIL_KERNEL" in os.environ:
+        from schemes.kernels import dispatch
+
+        right = dispatch.gemm
+        dispatch.gemm = lambda *arguments, **named: right(*arguments, **named).mul_(1.5)
     engine = LLM(**case["engine"])
     asked = SamplingParams(
         temperature=0, max_tokens=8, prompt_logprobs=0, logprobs=0, ignore_eos=True, detokenize=False
     )
-    (answer,) = engine.generate([{"prompt_token_ids": case["ids"]}], asked, use_tqdm=False)
+    if path := os.environ.get("RELOAD_FROM"):
+        engine.collective_rpc("reload_weights", kwargs={"weights_path": path})
+    lora = LoRARequest("adapter", 1, os.environ["ADAPTER"]) if "ADAPTER" in os.environ else None
+    (answer,) = engine.generate([{"prompt_token_ids": case["ids"]}], asked, use_tqdm=False, lora_request=lora)
     ids, entries = case["ids"] + list(answer.outputs[0].token_ids), answer.prompt_logprobs + answer.outputs[0].logprobs
     from schemes.kernels import configs
 
     result = {"ids": ids, "values": [entry[token].logprob for entry, token in zip(entries[1:], ids[1:], strict=True)]}
     engine.llm_engine.engine_core.shutdown()
     result["cuda_kernels"] = [launched.count(name) for name in ("gemm_decode", "gemm_prefill")]
+    result["compile_factors"] = {key: value for key, value in envs.compile_factors().items() if "NIBBLEWISE" in key}
     return result | {"tuned": len(configs._tuned), "package": configs.__file__}
 
 
