@@ -13,7 +13,7 @@ from .patterns import ranges
 from .rules import RegistryError
 
 KV_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "fp8": 1}
-_STATE_BYTES = 3 * 4  # Two float32 copies, for prefix caching, each padded and with its convolution's state.
+_STATE_BYTES = 10  # Two float32 copies, for prefix caching, and a quarter for the convolution's state and padding.
 _INDEX_SCALE_BYTES = 4
 # For each output of DeepSeek V4's compressors: a float32 value and score, and a fifth for the pages' padding.
 _COMPRESSOR_BYTES = 10

@@ -2,7 +2,7 @@
 
 python -m scripts.accuracy --text wiki.test.raw --llama-cpp PREFIX --llm-compressor PYTHON
 
-Figures are kept in docs/accuracy.json, and only those that it lacks are measured: delete it to measure all.
+Figures are kept in docs/accuracy.json, and only those that it lacks are measured. EXL3's are not measured here.
 """
 
 import json

@@ -15,7 +15,7 @@ Series = Mapping[str, tuple[str, str, str]]  # by label: a pattern for the keys,
 def _cell(figures: Figures, key: str) -> str:
     kl, error = figures[key]["kl"], figures[key]["error"]
     decimals = 2 - math.floor(math.log10(kl))
-    return f"{kl:.{decimals}f} ± {error:.{decimals}f}"
+    return f"{kl:.{decimals}f}" + (f" ± {error:.{decimals}f}" if error else "")
 
 
 def _rows(figures: Figures, table: str) -> list[str]:
@@ -59,10 +59,17 @@ def _panel(axis: Any, figures: Figures, model: str, series: Series, labelled: Ca
     for y, x, name, colour in sorted(labels):
         # A label moves up if the one below, at about the same bits, is in its way.
         height = tops[round(x * 4)] = max(y, tops[round(x * 4)] * (high / low) ** 0.035)
-        axis.annotate(name, (x, height), (6, -2), textcoords="offset points", fontsize=7, color=colour)
+        axis.annotate(
+            name.removesuffix(" --calibrate"),
+            (x, height),
+            (6, -2),
+            textcoords="offset points",
+            fontsize=7,
+            color=colour,
+        )
 
 
-def _chart(figures: Figures, path: Path, series: Series, close_up: bool) -> None:
+def _chart(figures: Figures, path: Path, series: Series, close_up: bool, labelled: bool) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(
@@ -70,7 +77,7 @@ def _chart(figures: Figures, path: Path, series: Series, close_up: bool) -> None
     )
     crowded = {key: value for key, value in figures.items() if _is_crowded(value["bits"])}
     for column, model in enumerate(MODELS):
-        _panel(axes[0, column], figures, model, series, lambda bits: close_up and not _is_crowded(bits))
+        _panel(axes[0, column], figures, model, series, lambda bits: labelled and not (close_up and _is_crowded(bits)))
         if close_up:
             _panel(axes[1, column], crowded, model, series, _is_crowded)
             axes[1, column].set_title(f"{model}, 4 to 5 bits")
@@ -85,14 +92,14 @@ def _is_crowded(bits: float) -> bool:
 def write_report(figures: Figures, docs: Path) -> None:
     page = docs / "accuracy.md"
     text = page.read_text(encoding="utf-8")
-    tables = {table: _table(figures, table) for table in ("default", "calibrated", "allocation")}
+    tables = {table: _table(figures, table) for table in ("spread", "default", "quick", "allocation")}
     for name, table in {**tables, "importance": _importance_table(figures)}.items():
         before, mark, rest = text.partition(f"<!-- {name} -->\n")
         text = f"{before}{mark}{table}\n{rest[rest.index('<!-- end -->') :]}"
     page.write_text(text, encoding="utf-8")
     schemes = {
         "nibblewise": ("default/(?!ll)", "o", "tab:blue"),
-        "nibblewise --calibrate": ("calibrated/", "s", "tab:green"),
+        "nibblewise --calibrate --quick": ("quick/", "s", "tab:green"),
         "other tools": ("default/ll", "x", "tab:red"),
     }
     allocations = {
@@ -100,5 +107,11 @@ def write_report(figures: Figures, docs: Path) -> None:
         "by layer order": ("allocation/by layer", "s", "tab:orange"),
         "uniform": ("allocation/uniform", "x", "tab:blue"),
     }
-    _chart(figures, docs / "kl_by_bits.png", schemes, close_up=True)
-    _chart(figures, docs / "kl_by_allocation.png", allocations, close_up=False)
+    spread = {
+        "nibblewise --calibrate": ("spread/.*--calibrate$", "s", "tab:green"),
+        "nibblewise, no data": ("spread/\\w+$", "o", "tab:blue"),
+        "EXL3's encoder": ("spread/EXL3", "x", "tab:red"),
+    }
+    _chart(figures, docs / "kl_calibrated.png", spread, close_up=False, labelled=True)
+    _chart(figures, docs / "kl_by_bits.png", schemes, close_up=True, labelled=True)
+    _chart(figures, docs / "kl_by_allocation.png", allocations, close_up=False, labelled=False)

@@ -245,7 +245,7 @@ def calibrate(folder: Path) -> None:
         for name, experts in (("warm", 8), ("source", 256)):
             source = write_minimax(work / name, 1, experts)
             tokenizer.save(str(source / "tokenizer.json"))
-            seconds, weights, _ = timed(source, "rfa_rot", work, Options(device="cuda", calibrate=True))
+            seconds, weights, _ = timed(source, "rfa_rot", work, Options(device="cuda", calibrate=True, quick=True))
     click.echo(
         f"{weights / 1e9:.1f} G weights in {seconds:.1f} s, "
         f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB of GPU memory"

@@ -99,8 +99,8 @@ def test_layers_that_share_a_cache_need_no_keys(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "each"),
     [
-        ({"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}, 4 * 8 * 8 * 12),
-        ({"mamba_expand": 2, "mamba_d_state": 16}, 2 * 128 * 16 * 12),
+        ({"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}, 4 * 8 * 8 * 10),
+        ({"mamba_expand": 2, "mamba_d_state": 16}, 2 * 128 * 16 * 10),
         ({}, FULL),
     ],
 )

@@ -125,3 +125,8 @@ def test_the_model_card_says_how_to_serve_it(dense, out):
 )
 def test_another_tools_format_gets_our_nearest(dense, theirs, ours):
     assert f"our nearest to it is {ours}," in refused("--model", dense, "--scheme", theirs)
+
+
+def test_a_pipeline_that_barely_fits_still_spares_the_head(qwen):
+    report = plan(qwen, options=Options(fit="3x8GB", context="8k", text_only=True, usable_memory=0.77))
+    assert layer_bits(report) < 3 and report.tensors["lm_head.weight"].scheme in ("tcq3", "tcq4", "tcq5")

@@ -53,7 +53,7 @@ def test_full_size_models_fit_their_cards(tmp_path, name, settings, cards):
         ("qwen3_moe_fp8", 4, 100_000 * 2 * 128 * 2),  # with fewer heads than ranks
         ("deepseek_v3", 4, 2 * 100_000 * 576 * 2),  # latent, without its MTP layer
         ("gemma4", 1, (100_000 * 512 + (16 + 8192) * 256) * 2 * 2),  # global and sliding
-        ("qwen3_5_moe", 1, 100_000 * 2 * 256 * 2 + 3 * 4 * 128 * 128 * 4),  # full and linear
+        ("qwen3_5_moe", 1, 100_000 * 2 * 256 * 2 + 10 * 128 * 128 * 4),  # full and linear
     ],
 )
 def test_the_cache_of_each_kind_of_attention(tmp_path, family, tp, expected):

@@ -13,6 +13,7 @@ from quantizer import Options, QuantizeError, dequantize, quantize
 from schemes import all_schemes
 from schemes.nn import Bank
 from scripts.tiny_models import tiny_model
+from tests.support import sampled
 from tests.support.checkpoints import refused, relative_error, rewrite, succeeds
 from tests.support.kernels import DEVICE
 from tests.support.models import in_transformers, tiny, with_tokenizer
@@ -37,7 +38,7 @@ def check(folder, **arguments):
     return {bank.scheme.name for bank in ours.modules() if isinstance(bank, Bank) and bank.scheme}
 
 
-@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("part", sampled(range(3), 0))
 def test_every_scheme_in_linear_layers_and_experts(tmp_path, out, packed, part):
     names = [scheme.name for scheme in all_schemes()][part::3]
     sizes = {"num_hidden_layers": 2, "mlp_only_layers": [], "moe_intermediate_size": 128, "num_experts": 5}

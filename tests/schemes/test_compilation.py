@@ -12,12 +12,11 @@ import pytest
 import quantizer
 import schemes
 from schemes.kernels.architectures import ARCHITECTURES
+from tests.support import sampled
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[] if name == "gfx1201" else pytest.mark.sweep) for name in ARCHITECTURES]
-)
+@pytest.mark.parametrize("target", sampled(list(ARCHITECTURES), "gfx1201"))
 def test_every_kernel_compiles(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for.py")

@@ -12,6 +12,7 @@ from schemes.kernels import dispatch, ops
 from schemes.kernels.configs import GemmConfig
 from schemes.nn import QuantizedLinear, Rows
 from schemes.transforms import BalancedHadamard, SignedHadamard
+from tests.support import sampled
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import (
     ACTIVATIONS,
@@ -56,7 +57,7 @@ def test_linear_with_ragged_sizes_and_bias(scheme, dtype):
         assert relative_error(ops.linear(x, packed, bias, counters), exact(x, weight, bias)) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("name", ["rfa", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"])
+@pytest.mark.parametrize("name", sampled(["rfa", "mxfp4_16", "mxfp4", "nvfp4", "rfi4", "int4", "int4_g128"], "rfa"))
 def test_matrices_in_panels(name):
     packed, weights = bank(get_scheme(name), 2, 96, 768, shared_balance=False)
     assert relative_error(dequantized(packed, HALF), weights) < TOLERANCE[HALF]
@@ -114,7 +115,7 @@ def test_routed_experts(scheme):
     layer.check(layer(*(inputs := layer.inputs(5))), *inputs)
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 150])
+@pytest.mark.parametrize("tokens", sampled([1, 16, 150], 1, 16))
 @every_dtype
 def test_mixed_experts_under_expert_parallelism(tokens, dtype):
     layer = Layer(["rfa_rot", None, "elsewhere", "rfa_rot", "fp8_block"], dtype)

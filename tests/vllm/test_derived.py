@@ -4,6 +4,7 @@ import pytest
 
 from quantizer import Options, quantize
 from scripts.tiny_models import tiny_model
+from tests.support import sampled
 from tests.support.families import tiny_release
 from tests.support.models import tiny
 
@@ -12,11 +13,22 @@ from .test_families import check_loading
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 HYBRIDS = ("nemotron_h", "granitemoehybrid", "lfm2", "falcon_h1")
-SAMPLE = ("phi3", "minicpm3", "nemotron_h", "llama4_text")
-OTHERS = ("granitemoehybrid", "lfm2", "falcon_h1", "qwen2", "olmo2", "opt", "glm4_moe", "mistral3", "qwen3_vl_moe")
+SAMPLE = ("phi3", "minicpm3", "nemotron_h")
+OTHERS = (
+    "llama4_text",
+    "granitemoehybrid",
+    "lfm2",
+    "falcon_h1",
+    "qwen2",
+    "olmo2",
+    "opt",
+    "glm4_moe",
+    "mistral3",
+    "qwen3_vl_moe",
+)
 
 
-@pytest.mark.parametrize("model_type", [*SAMPLE, *(pytest.param(name, marks=pytest.mark.sweep) for name in OTHERS)])
+@pytest.mark.parametrize("model_type", sampled([*SAMPLE, *OTHERS], *SAMPLE))
 def test_log_probabilities(vllm, tmp_path, out, model_type):
     quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out)
     variables = {"STAND_IN_FOR_ATTENTION": "mamba"} if model_type in HYBRIDS else {}

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from quantizer import Options, quantize
+from tests.support import sampled
 from tests.support.checkpoints import write
 from tests.support.families import tiny_release
 from tests.support.family_configs import FAMILIES
@@ -50,7 +51,7 @@ def check_loading(vllm, out, family="", stock=False, classes="", **engine):
     assert bool(result["served_by_us"]) != stock
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt_oss"])
+@pytest.mark.parametrize("family", sampled([name for name in FAMILIES if name != "gpt_oss"], "glm5", "qwen3_5_moe"))
 def test_the_plug_in_layout_loads_on_one_of_two_ranks(vllm, tmp_path, out, family):
     chosen = {"mtp": "same"} if family in ("step3", "qwen3_5_moe", "glm5") else {}
     chosen |= {"vision": "same"} if family in ("minimax_m3", "qwen3_5") else {}
@@ -63,6 +64,7 @@ def test_the_plug_in_layout_loads_on_one_of_two_ranks(vllm, tmp_path, out, famil
     check_loading(vllm, out, family, tensor_parallel_size=1 if family == "qwen3_5" else 2)  # which has three heads
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["plugin", "quark"])
 @pytest.mark.parametrize(
     ("family", "classes"),
@@ -83,18 +85,19 @@ def test_the_classes_for_each_makers_cards(vllm, tmp_path, out, family, classes,
     check_loading(vllm, out, family, layout != "plugin", classes, tensor_parallel_size=ranks)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if "fp8" not in name])
+@pytest.mark.parametrize("family", sampled([name for name in FAMILIES if "fp8" not in name], "gpt_oss", "kimi_k2"))
 def test_a_standard_layout_loads(vllm, tmp_path, out, family):
     quantize(tiny_release(tmp_path, family), "mxfp4", out)
     check_loading(vllm, out, family, stock=True)
 
 
-@pytest.mark.parametrize("family", ["step3", "gemma4"])
+@pytest.mark.parametrize("family", sampled(["step3", "gemma4"], "step3"))
 def test_log_probabilities(vllm, tmp_path, out, family):
     quantize(tiny_release(tmp_path, family), "rfa_s", out)
     assert vllm.gaps(out, language_model_only=True).max() < 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(ON_GPU, reason="their attention has stand-ins for the CPU only")
 @pytest.mark.parametrize(
     ("family", "dtype", "bound"),
@@ -118,7 +121,9 @@ def test_an_output_made_from_jang(vllm, tmp_path, out):
     assert vllm.gaps(out).max() < 1e-3
 
 
-@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "Qwen3ForCausalLM", "Gemma4ForCausalLM"])
+@pytest.mark.parametrize(
+    "architecture", sampled(["MixtralForCausalLM", "Qwen3ForCausalLM", "Gemma4ForCausalLM"], "Gemma4ForCausalLM")
+)
 def test_models_that_transformers_saves(vllm, tmp_path, out, architecture):
     quantize(tiny(tmp_path / "source", architecture), "rfa_s", out)
     assert vllm.gaps(out).max() < 1e-3

@@ -9,6 +9,7 @@ import pytest
 from quantizer import Options, QuantizeError, plan, quantize
 from quantizer.pipeline.job import prepare
 from quantizer.pipeline.report import report_of
+from tests.support import sampled
 from tests.support.checkpoints import decoder, write
 from tests.support.families import shrunk
 from tests.support.models import tiny
@@ -59,22 +60,20 @@ def test_weights_and_cache_are_within_a_tenth(vllm, tmp_path, out, family, layou
 
 @pytest.mark.parametrize(
     ("name", "cards", "context"),
-    [
-        ("Qwen3.6-27B", "32GB+24GB", "100k"),
-        *(
-            pytest.param(*case, marks=pytest.mark.sweep)
-            for case in [
-                ("Qwen3.6-27B", "R9700", "150k"),
-                ("Qwen3.6-27B", "7900 XTX", "32k"),
-                ("Qwen3.6-27B", "RX 9070 XT", "8k"),
-                ("MiniMax-M2.7", "Strix Halo", "32k"),
-                *(("MiniMax-M2.7", f"{count}xR9700", "64k") for count in (3, 4, 5, 8)),
-            ]
-        ),
-    ],
+    sampled(
+        [
+            *(
+                ("Qwen3.6-27B", *case)
+                for case in [("32GB+24GB", 100), ("R9700", 150), ("7900 XTX", 32), ("RX 9070 XT", 8)]
+            ),
+            ("MiniMax-M2.7", "Strix Halo", 32),
+            *(("MiniMax-M2.7", f"{count}xR9700", 64) for count in (3, 4, 5, 8)),
+        ],
+        ("Qwen3.6-27B", "32GB+24GB", 100),
+    ),
 )
 def test_every_rank_of_a_full_size_plan_is_within_a_twentieth(vllm, tmp_path, out, name, cards, context):
-    options = Options(fit=cards, context=int(context[:-1]) * 1000)
+    options = Options(fit=cards, context=context * 1000)
     job, planned = prepare(full_size(tmp_path, name, **SIZES[name]), None, out, options)
     out.mkdir()
     (out / "config.json").write_text(json.dumps(planned.config))
@@ -82,14 +81,13 @@ def test_every_rank_of_a_full_size_plan_is_within_a_twentieth(vllm, tmp_path, ou
     for real, ours in zip(
         as_the_serve_line_says(vllm, report, planned.config["model_type"]), report.stages, strict=True
     ):
-        print("OFF", {part: f"{ours[part] / real[part] - 1:+.1%}" for part in real})
         assert {part: ours[part] for part in real} == pytest.approx(real, rel=0.05)
 
 
 def test_an_uneven_pipeline_matches_transformers(vllm, tmp_path, out):
     source = tiny(tmp_path / "source", "Qwen3MoeForCausalLM", num_hidden_layers=5)
     # Room for a few megabytes beside the overhead.
-    options = Options(fit="2.7037GB+2.7012GB", context=128, usable_memory=1)
+    options = Options(fit="2.7037GB+2.7012GB", context=128, usable_memory=1, tp=1)
     report = quantize(source, "rfa_rot", out, options=options)
     first, second = (stage["layers"] for stage in report.stages)
     assert first > second + 1 and report.serve[-1].startswith(f"VLLM_PP_LAYER_PARTITION={first},{second} vllm serve")
@@ -108,7 +106,7 @@ def as_the_serve_line_says(vllm, report, family, **engine):
         report.output,
         variables,
         dtype="bfloat16",
-        async_scheduling=True,
+        async_scheduling=len(report.stages) == 1,
         block_size=BLOCK_SIZES.get(family, 64),
         enable_expert_parallel="--enable-expert-parallel" in line,
         **flags | engine,

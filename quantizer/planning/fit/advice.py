@@ -42,12 +42,18 @@ def alternatives(
 
 def fewer_cards(deployer: Deployer, cards: tuple[Card, ...], found: Deployment, bits: Bits) -> list[str]:
     """A pipeline's stages take turns on a request, so only tensor parallelism speeds one up."""
-    for count in range(len(cards) - 1, found.tp, -1) if len(set(cards)) == 1 else ():
-        other = deployer.deploy(cards[:count], found.workload)
-        if not isinstance(other, str) and not other.missing and other.tp > found.tp:
-            enough = bits(other.chosen) >= min(4.0, bits(found.chosen) - 0.25)
-            return [
-                f"{count} cards {'are better' if enough else 'are faster, but less accurate'}: they leave "
-                f"{bits(other.chosen):.2f} bits, and {other.tp} work on each token at once, against {found.tp} here."
-            ]
-    return []
+    left: dict[int, float] = {}
+    for count in range(len(cards), 0, -1):
+        if isinstance(other := deployer.deploy(cards[:count], found.workload, count), Deployment) and not other.missing:
+            left[count] = bits(other.chosen)
+    advice = []
+    if (count := max(left, default=0)) > found.tp:
+        subject = f"With --tp {count}, these cards" if count == len(cards) else f"{count} cards"
+        enough = left[count] >= min(4.0, bits(found.chosen) - 0.25)
+        advice.append(
+            f"{subject} {'are better' if enough else 'are faster, but less accurate'}: they leave "
+            f"{left[count]:.2f} bits, and {count} work on each token at once, against {found.tp} here."
+        )
+    if (count := min((own for own in left if left[own] >= _ENOUGH_BITS), default=len(cards))) < len(cards):
+        advice.append(f"{count} of these cards would be enough, at {left[count]:.2f} bits.")
+    return advice

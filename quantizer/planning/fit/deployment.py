@@ -129,12 +129,8 @@ class Deployer:
         runs = [stage.layers for stage in least]
         if min(stage.spare for stage in least) >= 0:
             # All stages together decide the tables and the split. Then each spends its own room on its layers.
-            copies = [sum(place in own for own in everywhere) or 1 for place in self._places]
-            menus = [[o._replace(size=o.size * n) for o in menu] for menu, n in zip(rank.menus, copies, strict=True)]
-            pooled = allocate(menus, least_size(menus) + sum(stage.spare for stage in least) - len(menus))
-            pooled = [offer._replace(size=offer.size / n) for offer, n in zip(pooled, copies, strict=True)]
-            tables = [a if isinstance(at, int) else b for at, a, b in zip(self._places, chosen, pooled, strict=True)]
-            split = [stage.layers for stage in stages(pooled)]
+            tables, even = self._pooled(rank.menus, chosen, everywhere, sum(stage.spare for stage in least))
+            split = [stage.layers for stage in stages(even)]
             if min(stage.spare for stage in stages(tables, split)) >= 0:
                 chosen, runs = tables, split
             for stage in stages(chosen, runs):
@@ -145,6 +141,18 @@ class Deployer:
                 ):
                     chosen[n] = offer
         return Deployment(tp, rank.goal.expert_parallel, workload, share, stages(chosen, runs), chosen)
+
+    def _pooled(
+        self, menus: Menus, least: list[Offer], everywhere: list[set[Place]], spare: int
+    ) -> tuple[list[Offer], list[Offer]]:
+        """The tables' offers beside the layers' smallest, and beside those grown evenly into the rest of the room."""
+        copies = [sum(place in own for own in everywhere) or 1 for place in self._places]
+        menus = [[offer._replace(size=offer.size * n) for offer in menu] for menu, n in zip(menus, copies, strict=True)]
+        pooled = allocate(menus, least_size(menus) + max(0, spare - len(menus)))
+        layers = {n for n, place in enumerate(self._places) if isinstance(place, int)}
+        growth = sum(pooled[n].size for n in layers) / max(1, sum(least[n].size for n in layers))
+        tables = [least[n] if n in layers else own._replace(size=own.size / copies[n]) for n, own in enumerate(pooled)]
+        return tables, [own._replace(size=own.size * growth) if n in layers else own for n, own in enumerate(tables)]
 
     def _outside_the_layers(self, number: int, stages: int) -> set[Place]:
         config, ends = self._model.checkpoint.sizes.served, (number == 0, number == stages - 1)

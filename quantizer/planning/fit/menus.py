@@ -31,9 +31,8 @@ Item = list[Group]
 def typical_error(scheme: Scheme) -> float:
     weights = torch.randn(*((64, 128) if scheme.codec.slow else (128, 512)), generator=torch.Generator().manual_seed(0))
     errors = encode(scheme, weights.clone(), Statistics(), backend="reference").row_errors
-    return float(f"{errors.square().sum() / weights.square().sum():.2g}") * (
-        1 if scheme.input_transform else _UNROTATED
-    )
+    error = float(f"{errors.square().sum() / weights.square().sum():.2g}")
+    return error * (1 if scheme.input_transform else _UNROTATED)
 
 
 def items_of(model: Model, pinned: Collection[Group], apart: Collection[Group] | None) -> list[Item]:

@@ -69,6 +69,18 @@ def _route_sigmoid_as_one_group():
     CPURouter._compute_routing = compute
 
 
+def _warm_up_a_pipeline():
+    """The first run allocates what passes between stages, and without compilation the CPU's runner skips it."""
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    stock = CPUModelRunner.warming_up_model
+
+    def warm_up(runner):
+        return runner._dummy_run(1) if runner.parallel_config.pipeline_parallel_size > 1 else stock(runner)
+
+    CPUModelRunner.warming_up_model = warm_up
+
+
 def _name_absent_operations():
     """Some modules look up a compiled operation when they are built, even if they then run plain torch."""
 
@@ -99,6 +111,8 @@ def install():
     operations.prepack_moe_weight = lambda source, target, _isa: target.copy_(source)
     operations.greedy_argmax = operations.fused_gumbel_argmax = lambda logits, *_: logits.argmax(-1).flatten()
     _route_sigmoid_as_one_group()
+    if "VLLM_PP_LAYER_PARTITION" in os.environ:
+        _warm_up_a_pipeline()
     if family := os.environ.get("STAND_IN_FOR_ATTENTION"):
         import special_attention
 
