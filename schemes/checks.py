@@ -51,30 +51,38 @@ def _linear_cases(module: QuantizedLinear, dtype: torch.dtype, tokens: Sequence[
         yield "embedding", lambda: _relative_error(module.rows(ids, dtype), weights)
 
 
-def _expert_cases(module: QuantizedExperts, dtype: torch.dtype, tokens: Sequence[int]) -> Iterator[Case]:
-    """With one expert of every bank."""
-    experts = sorted({expert for (expert, _), (_, slot) in module.places.items() if slot == 0})
+def _expert_cases(module: QuantizedExperts, dtype: torch.dtype, tokens: Sequence[int], top_k: int) -> Iterator[Case]:
+    """With one expert of each bank, chosen as many times as `top_k` needs."""
+    experts = sorted({expert for (expert, _), (_, slot) in module.places.items() if slot == 0})[:top_k]
+    choices = [number % len(experts) for number in range(top_k)]
     places = ([module.places[expert, part] for part in ("up", "down")] for expert in experts)
     matrices = [[bank.decoded(slot, bank.shape[0]) for bank, slot in own] for own in places]
 
     def mixture(count: int) -> float:
         x = _inputs(count, matrices[0][0].shape[1], matrices[0][0], dtype)
-        ids = torch.tensor([experts] * count, dtype=torch.int32, device=x.device)
+        ids = torch.tensor([[experts[n] for n in choices]] * count, dtype=torch.int32, device=x.device)
         outputs = [module.activation.apply(x.float() @ first.T) @ down.T for first, down in matrices]
-        return _relative_error(module(x, torch.ones_like(ids, dtype=torch.float32), ids), torch.stack(outputs).sum(0))
+        weights = torch.full_like(ids, 1 / top_k, dtype=torch.float32)
+        return _relative_error(module(x, weights, ids), torch.stack(outputs)[choices].mean(0))
 
     return ((f"experts, M={count}", partial(mixture, count)) for count in tokens)
 
 
-def kernel_cases(module: Module, dtype: torch.dtype, tokens: Sequence[int] = TOKENS, table: bool = False) -> list[Case]:
+def kernel_cases(
+    module: Module, dtype: torch.dtype, tokens: Sequence[int] = TOKENS, table: bool = False, top_k: int = 2
+) -> list[Case]:
     """Repacks a loaded module. `table` adds its use as an embedding."""
-    dense = isinstance(module, QuantizedLinear)
-    cases = list(_linear_cases(module, dtype, tokens, table) if dense else _expert_cases(module, dtype, tokens))  # type: ignore[arg-type]
+    if isinstance(module, QuantizedLinear):
+        cases = list(_linear_cases(module, dtype, tokens, table))
+    else:
+        cases = list(_expert_cases(module, dtype, tokens, top_k))
     module.repack()
     return cases
 
 
-def repack_checked(module: Module, dtype: torch.dtype, tokens: Sequence[int] = TOKENS, table: bool = False) -> None:
+def repack_checked(
+    module: Module, dtype: torch.dtype, tokens: Sequence[int] = TOKENS, table: bool = False, top_k: int = 2
+) -> None:
     """The first module of each scheme and shape runs on its own weights, so these are the kernels that will serve."""
     banks, device = [bank for bank in module.modules() if isinstance(bank, Bank)], next(module.parameters()).device
     key = device, dtype, table, getattr(module, "activation", None), *((bank.scheme, bank.shape) for bank in banks)
@@ -82,7 +90,7 @@ def repack_checked(module: Module, dtype: torch.dtype, tokens: Sequence[int] = T
     if key in _passed or not uses_triton(device) or (INTERPRETED and dtype == torch.bfloat16):
         module.repack()
         return
-    for name, case in kernel_cases(module, dtype, tokens, table):
+    for name, case in kernel_cases(module, dtype, tokens, table, top_k):
         if (error := case()) > MOST_ERROR:
             schemes = " and ".join(sorted({bank.scheme.name for bank in banks if bank.scheme}))
             raise WrongResult(

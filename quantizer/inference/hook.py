@@ -81,9 +81,9 @@ class Packer(HfQuantizer):
             like = next(value for name, value in module.named_parameters() if name != "bias").new_empty(0)
             if not uses_triton(like.device) or like.is_meta:
                 raise QuantizeError(f"device_map offloads {path}, but packed weights must lie on a GPU")
-            with like.device, torch.cuda.device(like.device if like.is_cuda else -1):
+            with torch.cuda.device(like.device if like.is_cuda else -1):
                 if (owner, like.device) not in built:
-                    built[owner, like.device] = packing.modules[owner].build(packing.reader, packing.dtype)
+                    built[owner, like.device] = packing.modules[owner].build(packing.reader, packing.dtype, like.device)
             install(module, built[owner, like.device], like.to(packing.dtype))
         if any(path != owner for path, owner in self._owners.items()):  # There is no weight left to tie again.
             model.tie_weights = lambda *_, **__: None

@@ -35,9 +35,10 @@ class Dense(NamedTuple):
     def nbytes(self) -> int:
         return self.scheme.nbytes(self.matrix.rows, self.matrix.columns)
 
-    def build(self, reader: Reader, dtype: torch.dtype) -> nn.Module:
+    def build(self, reader: Reader, dtype: torch.dtype, device: torch.device) -> nn.Module:
         rows, columns = shape = self.matrix.rows, self.matrix.columns
-        module = QuantizedLinear(self.scheme, columns, rows)
+        with device:
+            module = QuantizedLinear(self.scheme, columns, rows)
         for suffix, tensor in _stored(self.matrix, reader).items():
             module.bank.load(0, suffix, tensor, shape, [Rows(0, 0, rows)])
         repack_checked(module, dtype, (1,), self.is_embedding)
@@ -48,12 +49,13 @@ class Routed(NamedTuple):
     names: tuple[str, ...]
     groups: list[Group]
     activation: Activation
+    top_k: int
 
     @property
     def nbytes(self) -> int:
         return sum(group.bytes_in(group.source_scheme) for group in self.groups)
 
-    def build(self, reader: Reader, dtype: torch.dtype) -> nn.Module:
+    def build(self, reader: Reader, dtype: torch.dtype, device: torch.device) -> nn.Module:
         members = {
             (target.expert or 0, str(target.rule.part)): (matrix, group.source_scheme)
             for group in self.groups
@@ -61,12 +63,13 @@ class Routed(NamedTuple):
         }
         schemes = {place: scheme for place, (_, scheme) in members.items() if scheme}
         down, local = members[0, "down"][0], [True] * len({expert for expert, _ in members})
-        module = QuantizedExperts(schemes, local, down.rows, down.columns, self.activation, dtype)
+        with device:
+            module = QuantizedExperts(schemes, local, down.rows, down.columns, self.activation, dtype)
         for place, (matrix, scheme) in members.items():
             tensors = _stored(matrix, reader) if scheme else {"weight": reader.rows(matrix, 0, matrix.rows)}
             for suffix, tensor in tensors.items():
                 module.load(*place, suffix, tensor)
-        repack_checked(module, dtype, (1,))
+        repack_checked(module, dtype, (1,), top_k=self.top_k)
         return module
 
 
@@ -101,4 +104,4 @@ def _experts(
         module = model.get_submodule(path)
         whole = sum(group.weights for group in groups) == sum(value.numel() for value in module.parameters())
         if whole and (activation := activation_of(module, model.config.get_text_config())):
-            yield path, Routed(tuple(owners[path]), groups, activation)
+            yield path, Routed(tuple(owners[path]), groups, activation, checkpoint.sizes.top_k or 2)

@@ -63,6 +63,17 @@ def test_size_and_gaussian_error(scheme):
 
 
 @every_scheme
+def test_decoding_does_not_follow_the_default_dtype_which_vllm_sets(scheme):
+    tensors = encoded(scheme, torch.randn(4 * scheme.shape_multiple[0], 128)).tensors
+    expected = scheme.decode(tensors)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(scheme.decode(tensors), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@every_scheme
 def test_a_description_decodes_alike(scheme):
     tensors = encoded(scheme, torch.randn(4 * scheme.shape_multiple[0], 64)).tensors
     assert torch.equal(from_description("other", describe(scheme)).decode(tensors), scheme.decode(tensors))

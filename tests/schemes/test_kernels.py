@@ -10,6 +10,7 @@ from schemes.codecs.trellis.codec import TrellisCodec
 from schemes.encoding import Statistics, encode
 from schemes.kernels import dispatch, ops
 from schemes.kernels.configs import GemmConfig
+from schemes.kernels.moe import Activation
 from schemes.nn import QuantizedLinear, Rows
 from schemes.transforms import BalancedHadamard, SignedHadamard
 from tests.support import sampled
@@ -45,6 +46,15 @@ def test_dequantize(scheme):
     packed, expected = bank(scheme, 2, rounded_up(131, scheme), ragged_width(scheme), shared_balance=False)
     for dtype in DTYPES:
         assert relative_error(dequantized(packed, dtype), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.skipif(ON_GPU, reason="it pretends to be another maker's card")
+@pytest.mark.parametrize("name", ["int4", "int8", "fp8_block"])
+def test_amds_cheaper_rounding_to_bfloat16_is_still_to_the_nearest(name, monkeypatch):
+    monkeypatch.setattr(dispatch, "vendor", lambda device: "amd")
+    packed, expected = bank(get_scheme(name), 1, 32, 128)
+    found = dispatch.dequantize(packed, torch.bfloat16).float()
+    assert torch.equal((found - expected).abs(), (expected.bfloat16().float() - expected).abs())
 
 
 @every_scheme
@@ -150,7 +160,7 @@ def test_variants_of_a_scheme_are_served_right(name, changes):
     assert relative_error(module(x), exact(x, scheme.decode(tensors).to(DEVICE))) < TOLERANCE[x.dtype]
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, Activation("relu2")], ids=str)
 def test_each_familys_activation(activation):
     layer = Layer(["rfa"] * 2, torch.float32, activation=activation)
     layer.check(layer(*(inputs := layer.inputs(4, size=50))), *inputs)

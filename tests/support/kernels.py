@@ -26,7 +26,6 @@ ACTIVATIONS = [
     Activation("gelu"),
     Activation("gelu_tanh"),
     Activation("situ", 0.0, 4.0, 25.0),
-    Activation("relu2"),
 ]
 
 

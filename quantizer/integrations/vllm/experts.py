@@ -114,7 +114,7 @@ class PackedExpertsMethod(FusedMoEMethodBase):
         self._served.check_claimed(layer.layer_name)
         if self._intake.real and (awaited := self._intake.module.awaited):
             raise loading.missing(layer.layer_name, (".".join(map(str, key)) for key in awaited))
-        self._intake.close()
+        self._intake.close(top_k=self.moe.experts_per_token)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None

@@ -124,6 +124,9 @@ def weight_tile(
             HIGH: tl.constexpr = W.bits - LOW
             high = low if HIGH == 0 else _octets(codes + (W.k * LOW + 63) // 64 * 2, step, HIGH, W, BLOCK_K)
             tile = interleave([_value(low, high, at, LOW, W) * scale for at in (0, 1, 2, 3, 4, 5, 6, 7)])
+        if W.vendor == "amd" and tl.bfloat16 == DTYPE:
+            # Most of these cards round in software. Ties away from zero need one addition, where even ones need four.
+            tile = (tile.to(tl.int32, bitcast=True) + 0x8000 >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return tile.to(DTYPE)
 
 
