@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import PurePosixPath
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -47,7 +48,17 @@ class SideFiles(NamedTuple):
         return sum(store.read(file, 0, 1)[1] for file in self.weights)
 
 
+_found = WeakKeyDictionary[Checkpoint, SideFiles]()
+
+
 def side_files(checkpoint: Checkpoint) -> SideFiles:
+    """Every stage of a run asks, and answering may read files."""
+    if checkpoint not in _found:
+        _found[checkpoint] = _sorted_out(checkpoint)
+    return _found[checkpoint]
+
+
+def _sorted_out(checkpoint: Checkpoint) -> SideFiles:
     store, consumed = checkpoint.store, {CONFIG, INDEX, *checkpoint.shards}
     files = [file for file in store.files if file not in consumed]
     with_weights = {file.partition("/")[0] for file in files if "/" in file and file.endswith(_WEIGHTS)}

@@ -24,7 +24,7 @@ def scheme_for(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(("Kimi", "Deep", "GLM"))) for n in NAMES]
+    "name", [pytest.param(n, marks=[pytest.mark.sweep] * n.startswith(("Kimi", "Deep", "GLM"))) for n in NAMES]
 )
 def test_a_full_size_release_has_no_unknown_tensor(tmp_path, name):
     report = plan(full_size(tmp_path, name), scheme_for(name))

@@ -28,7 +28,7 @@ K3 = {"linear_attn_config": {"num_heads": 96, "head_dim": 128}}
     [
         ("MiniMax-M2.7", {}, "8xR9700"),
         ("Step-3.5-Flash", STEP, "4 x r9700"),
-        pytest.param("Kimi-K3", K3, "16xMI308X", marks=pytest.mark.slow),
+        pytest.param("Kimi-K3", K3, "16xMI308X", marks=pytest.mark.sweep),
     ],
 )
 def test_full_size_models_fit_their_cards(tmp_path, name, settings, cards):

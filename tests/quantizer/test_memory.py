@@ -47,6 +47,8 @@ def test_perplexity_takes_no_more_at_ten_times_the_layers(tmp_path):
     assert peaks[1] < peaks[0] + 66 * MIB
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("MiniMax-M2.7", "mxfp4_16"), ("Kimi-K3", "mxfp4")])
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("MiniMax-M2.7", "mxfp4_16"), pytest.param("Kimi-K3", "mxfp4", marks=pytest.mark.sweep)]
+)
 def test_planning_a_huge_model(tmp_path, name, scheme):
     assert peak("--model", full_size(tmp_path, name), "--scheme", scheme, "--dry-run", "--json") < 2048 * MIB

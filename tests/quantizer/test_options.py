@@ -52,7 +52,7 @@ def words_of(line):
 
 def test_every_argument_has_a_reader():
     functions = [value for value in vars(quantizer).values() if inspect.isfunction(value)]
-    names = {name for function in functions for name in inspect.signature(function).parameters}
+    names = {name for function in functions for name in inspect.signature(function).parameters} - {"kwargs"}
     assert {"model", "record"} < names | vars(Options()).keys() <= _READERS.keys()
 
 

@@ -33,6 +33,7 @@ def test_smollm2(tmp_path, out, scheme, limit):
     assert "Paris" in (answer(out, "bfloat16") if scheme == "mxfp4" else answer(dequantize(out, tmp_path / "plain")))
 
 
+@pytest.mark.sweep
 def test_granite(tmp_path, out):
     quantize(GRANITE, "mxfp4_16", out)
     assert verify(out).ok and "Paris" in answer(dequantize(out, tmp_path / "plain"))

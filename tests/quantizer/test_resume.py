@@ -17,6 +17,7 @@ from quantizer.execution import encoding
 from quantizer.execution.process_executor import ExecutorLost, ProcessExecutor
 from quantizer.execution.resources import Budget
 from quantizer.writer.staging import Staging
+from tests.support import sampled
 from tests.support.checkpoints import cli, contents, decoder, in_fp8, refused, succeeds, write
 from tests.support.forking import finish, start, stop_after
 
@@ -35,13 +36,14 @@ def wait_for(path, child):
 
 
 @pytest.mark.slow
-def test_fifty_kills_at_random_moments(job, out):
+@pytest.mark.parametrize("wanted", sampled([8, 50], 8))
+def test_kills_at_random_moments(job, out, wanted):
     child = start(*job)
     wait_for(out / ".partial", child)
     began = time.perf_counter()
     child.join()
     duration, expected, draw, kills = time.perf_counter() - began, contents(out), random.Random(0), 0
-    while kills < 50:
+    while kills < wanted:
         shutil.rmtree(out)
         while not (out / "config.json").exists() or (out / ".partial" / "run.json").exists():
             child = start(*job)

@@ -75,7 +75,7 @@ def test_decoding_does_not_follow_the_default_dtype_which_vllm_sets(scheme):
 
 @every_scheme
 def test_a_description_decodes_alike(scheme):
-    tensors = encoded(scheme, torch.randn(4 * scheme.shape_multiple[0], 64)).tensors
+    tensors = encoded(scheme, torch.randn(4 * scheme.shape_multiple[0], 128)).tensors
     assert torch.equal(from_description("other", describe(scheme)).decode(tensors), scheme.decode(tensors))
 
 

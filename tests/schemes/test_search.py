@@ -33,7 +33,7 @@ def output_error(error, hessian):
 @searched
 @fast
 def test_agrees_with_the_reference(scheme, backend, device):
-    weights, importance = torch.distributions.StudentT(4).sample((37, 1120)) * 0.02, torch.rand(1120) + 0.1
+    weights, importance = torch.distributions.StudentT(4).sample((37, 1152)) * 0.02, torch.rand(1152) + 0.1
     weights[3], weights[5, :64] = 0, 0
     statistics = Statistics(importance, balance_for(importance, weights.square().sum(0)), weights.abs().max())
     ours, expected = (
@@ -82,7 +82,7 @@ def test_a_singular_hessian_falls_back_to_the_plain_search():
 @searched
 @fast
 def test_a_rows_bytes_do_not_depend_on_its_neighbours(scheme, backend, device):
-    weights = torch.randn(24, 96)
+    weights = torch.randn(24, 3 * max(32, scheme.column_alignment))
     statistics = Statistics(amax=weights.abs().max())
     parts = [decoded(scheme, part, statistics, backend, device) for part in weights.split([7, 17])]
     torch.testing.assert_close(

@@ -43,6 +43,7 @@ def test_a_tied_table_on_two_ranks(vllm, tmp_path, out):
     assert vllm.gaps(out, tensor_parallel_size=1 if ON_GPU else 2).max() < 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(ON_GPU, reason="its attention has stand-ins for the CPU only")
 def test_a_text_only_qwen3_5_with_its_tables_and_its_draft(vllm, tmp_path, out):
     """vLLM gives this model's embedding no quantization config."""

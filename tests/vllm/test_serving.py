@@ -42,15 +42,16 @@ def qwen(tmp_path_factory):
 def every_scheme(tmp_path_factory):
     """Each scheme in a column-cut and a row-cut linear layer and in experts, several to a layer."""
     folder = tmp_path_factory.mktemp("mixed")
-    source = tiny(folder / "source", "Qwen3MoeForCausalLM", num_hidden_layers=20, mlp_only_layers=list(range(15)))
-    chosen = in_turn(f"*.layers.{layer}.*" for layer in range(20))
-    chosen |= in_turn(f"*.layers.{layer}.*experts.{expert}.*" for layer in range(15, 20) for expert in range(4))
+    source = tiny(folder / "source", "Qwen3MoeForCausalLM", num_hidden_layers=24, mlp_only_layers=list(range(18)))
+    chosen = in_turn(f"*.layers.{layer}.*" for layer in range(24))
+    chosen |= in_turn(f"*.layers.{layer}.*experts.{expert}.*" for layer in range(18, 24) for expert in range(4))
     return quantize(source, "rfa", folder / "output", options=Options(set=chosen, importance="weights")).output
 
 
 @cpu_only
 def test_smollm2_from_a_read_only_folder(vllm, out):
     chosen = in_turn(f"*.layers.{layer}.*" for layer in range(30))
+    chosen = {layers: name.replace("g128", "g64") for layers, name in chosen.items()}  # It is 576 wide.
     quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "rfa_s", out, options=Options(set=chosen))
     for path in [out, *out.rglob("*")]:
         path.chmod(0o555)
@@ -60,12 +61,17 @@ def test_smollm2_from_a_read_only_folder(vllm, out):
 
 
 @cpu_only
-@pytest.mark.parametrize("engine", [TWO_RANKS, TWO_RANKS | {"enable_expert_parallel": True}], ids=["tp", "ep"])
+@pytest.mark.parametrize(
+    "engine",
+    [TWO_RANKS, pytest.param(TWO_RANKS | {"enable_expert_parallel": True}, marks=pytest.mark.sweep)],
+    ids=["tp", "ep"],
+)
 def test_every_scheme_on_two_ranks(vllm, every_scheme, engine):
     assert vllm.gaps(every_scheme, **engine).max() < TOLERANCE
 
 
 @cpu_only
+@pytest.mark.sweep
 def test_another_packages_codec_on_two_ranks(vllm, toy_codec, qwen, out):
     chosen = {"attention": "same", "*.layers.2.self_attn.*": "toy_int", "*.2.*experts.1.*": "toy_int"}
     quantize(qwen, "toy", out, options=Options(set=chosen | {"*.2.*experts.3.*": "rfa_rot"}, importance="weights"))

@@ -58,6 +58,11 @@ def answer(case):
 if __name__ == "__main__":
     from vllm import LLM  # noqa: F401
 
+    if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+        from vllm.model_executor.models import registry
+
+        # It inspects each model class in a new process, to keep CUDA out of this one. That takes 20 seconds.
+        registry._run_in_subprocess = lambda inspect: inspect()
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             answer(json.loads(line))

@@ -70,15 +70,16 @@ def _route_sigmoid_as_one_group():
 
 
 def _warm_up_a_pipeline():
-    """The first run allocates what passes between stages, and without compilation the CPU's runner skips it."""
-    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+    """The first run allocates what passes between stages, and without compilation the CPU's worker skips it."""
+    from vllm.v1.worker.cpu_worker import CPUWorker
 
-    stock = CPUModelRunner.warming_up_model
+    stock = CPUWorker.determine_available_memory
 
-    def warm_up(runner):
-        return runner._dummy_run(1) if runner.parallel_config.pipeline_parallel_size > 1 else stock(runner)
+    def determine_available_memory(worker):
+        worker.model_runner._dummy_run(1)
+        return stock(worker)
 
-    CPUModelRunner.warming_up_model = warm_up
+    CPUWorker.determine_available_memory = determine_available_memory
 
 
 def _name_absent_operations():
