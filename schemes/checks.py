@@ -11,7 +11,7 @@ from .backends import INTERPRETED, Backend
 from .encoding import Statistics, encode, factorize
 from .errors import WrongResult
 from .kernels.device import uses_triton
-from .nn import Bank, QuantizedExperts, QuantizedLinear
+from .nn import QuantizedExperts, QuantizedLinear, banks_of
 from .scheme import Scheme
 
 TOKENS = (1, 16, 192)  # A GEMV, a decode batch and a prefill each have their own kernel.
@@ -84,7 +84,8 @@ def repack_checked(
     module: Module, dtype: torch.dtype, tokens: Sequence[int] = TOKENS, table: bool = False, top_k: int = 2
 ) -> None:
     """The first module of each scheme and shape runs on its own weights, so these are the kernels that will serve."""
-    banks, device = [bank for bank in module.modules() if isinstance(bank, Bank)], next(module.parameters()).device
+    banks = banks_of(module)
+    device = banks[0].device
     key = device, dtype, table, getattr(module, "activation", None), *((bank.scheme, bank.shape) for bank in banks)
     # The interpreter has no bfloat16 arithmetic.
     if key in _passed or not uses_triton(device) or (INTERPRETED and dtype == torch.bfloat16):

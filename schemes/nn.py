@@ -54,6 +54,14 @@ class Bank(nn.Module):
         # The bulk keeps its names when it is repacked, since a server offloads parameters by name.
         self._names = {suffix: suffix for suffix in self._specs} | {next(iter(self._specs)): "codes"}
         self._names |= {"weight_scale": "scales"} if "weight_scale" in self._specs else {}
+
+    @property
+    def device(self) -> torch.device:
+        """Until it is repacked."""
+        return next(iter(self.staged.values())).device
+
+    def make_offloadable(self) -> None:
+        """Registers the bulk as parameters before it is loaded. Some loaders would then take those for missing."""
         for suffix in (suffix for suffix, name in self._names.items() if name in _PACKED):
             self.staged[suffix] = nn.Parameter(self.staged[suffix], requires_grad=False)
             setattr(self, self._names[suffix], self.staged[suffix])
@@ -95,8 +103,8 @@ class Bank(nn.Module):
 
     def repack(self) -> None:
         """As parameters, so that a server can count, move and offload them."""
+        on_kernels = uses_triton(self.device)
         tensors, self.staged = {suffix: tensor.data for suffix, tensor in self.staged.items()}, {}
-        on_kernels = uses_triton(next(iter(tensors.values())).device)
         self._repacked = self.scheme is None or (on_kernels and self.scheme.has_kernels)
         if self._repacked:
             tensors = dict(zip(_PACKED, prepare(self.scheme, tensors, self._columns).tensors(), strict=True))
@@ -202,3 +210,7 @@ class QuantizedExperts(nn.Module):
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         gate_up, down = [[(bank.packed(x), bank.slots) for bank in banks] for banks in (self.gate_up, self.down)]
         return ops.routed_experts(x, topk_weights, topk_ids, Experts(gate_up, down, self.local, self.activation))
+
+
+def banks_of(module: nn.Module) -> list[Bank]:
+    return [bank for bank in module.modules() if isinstance(bank, Bank)]

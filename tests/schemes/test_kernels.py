@@ -184,6 +184,17 @@ def test_a_module_fuses_matrices_at_any_row(scheme, on_kernels, monkeypatch):
         assert relative_error(found, expected) < TOLERANCE[torch.float32]
 
 
+@pytest.mark.parametrize("name", ["rfa_rot", "tcq3", "fp8_block"])
+def test_offloaded_parameters_keep_their_names_when_they_are_repacked(name):
+    with DEVICE:
+        module = QuantizedLinear(get_scheme(name), 1024, 128)
+    module.bank.make_offloadable()
+    before = dict(module.named_parameters())
+    module.repack()
+    sizes = {key: value.nbytes for key, value in module.named_parameters()}
+    assert sum(sizes[key] for key in before) > 0.9 * sum(sizes.values())
+
+
 def test_the_ops_compile_as_one_graph():
     layer, counters = Layer(["rfa_rot", "tcq2"], HALF, width=64, inner=64), ops.split_k_counters(DEVICE)
     packed, _ = bank(get_scheme("tcq2"), 1, 64, 64)

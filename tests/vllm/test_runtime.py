@@ -20,8 +20,8 @@ def decoded(folder):
     return in_transformers(quantizer.dequantize(folder, folder.with_name("plain"), dtype="float32"))
 
 
-@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "Qwen3MoeForCausalLM"])
-def test_a_reload_replaces_every_packed_weight(vllm, tmp_path, architecture):
+@pytest.mark.parametrize(("architecture", "offload"), [("LlamaForCausalLM", 0), ("Qwen3MoeForCausalLM", 1)])
+def test_a_reload_replaces_every_packed_weight(vllm, tmp_path, architecture, offload):
     source = tiny(tmp_path / "source", architecture)
     # Without importance, so that the two hold other codes under one config.
     first, second = (
@@ -31,7 +31,13 @@ def test_a_reload_replaces_every_packed_weight(vllm, tmp_path, architecture):
         for own in ("off", "weights")
     )
     assert (
-        vllm.gaps(first, {"RELOAD_FROM": str(second), "NIBBLEWISE_FP8_WEIGHT_ONLY": "1"}, decoded(second)).max() < 1e-3
+        vllm.gaps(
+            first,
+            {"RELOAD_FROM": str(second), "NIBBLEWISE_FP8_WEIGHT_ONLY": "1"},
+            decoded(second),
+            cpu_offload_gb=offload,
+        ).max()
+        < 1e-3
     )
     assert vllm.last["compile_factors"] == {"NIBBLEWISE_FP8_WEIGHT_ONLY": "1"}
 

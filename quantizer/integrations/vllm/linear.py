@@ -106,7 +106,9 @@ class PackedLinearMethod(LinearMethodBase):
         for name in self._names.values():
             delattr(layer, name)
         # Latent attention and LoRA look for this name, to learn the device.
-        layer.register_buffer("weight_packed", next(self._intake.module.parameters()).new_empty(0), persistent=False)
+        layer.register_buffer(
+            "weight_packed", torch.empty(0, dtype=torch.int32, device=self._intake.module.bank.device), persistent=False
+        )
         self._intake.close()
         for seen in (self._shards, self._arrived, self._rows):
             seen.clear()

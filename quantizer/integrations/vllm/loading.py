@@ -13,7 +13,7 @@ from quantizer.core import QuantizeError, user_errors
 from schemes import Scheme, SchemeError
 from schemes.checks import repack_checked
 from schemes.errors import BadTensor
-from schemes.nn import QuantizedExperts, QuantizedLinear
+from schemes.nn import QuantizedExperts, QuantizedLinear, banks_of
 
 _REMEDY = "run `quantize verify` on the folder, then download or quantize it again"
 Module = TypeVar("Module", QuantizedLinear, QuantizedExperts)
@@ -71,7 +71,10 @@ class Intake(Generic[Module]):
         self._build: Callable[[], Module] = build
         self._device, self._dtype, self.real = torch.get_default_device(), dtype, real
         self._open: Module | None = None
-        self._serving: list[Tensor] = []
+        self._serving: dict[str, Tensor] = {}
+        offload = get_current_vllm_config().offload_config
+        for bank in banks_of(self.module) if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size else ():
+            bank.make_offloadable()
         for parameter in self.module.parameters():  # They are filled through the placeholders.
             set_weight_attrs(parameter, {"weight_loader_numel": 0})
 
@@ -90,6 +93,6 @@ class Intake(Generic[Module]):
         module, self._open = self.module, None
         with user_errors():
             repack_checked(module, self._dtype, **checks) if self.real else module.repack()
-        for old, new in zip(self._serving, module.parameters(), strict=bool(self._serving)):
-            old.data.copy_(new)  # CUDA graphs hold these addresses.
-        self._serving = self._serving or list(module.parameters())
+        for name, old in self._serving.items():
+            old.data.copy_(module.get_parameter(name))  # CUDA graphs hold these addresses.
+        self._serving = self._serving or dict(module.named_parameters())

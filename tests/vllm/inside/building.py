@@ -68,11 +68,7 @@ def loading(case):
             models.append(model := build(config, "cpu", model_config))
             weights = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
             offered = offered or {name: tensor.clone() for name, tensor in weights}
-            empty = {
-                name: value.data
-                for name, value in model.named_parameters()
-                if value.numel() and ".quantized." not in name
-            }
+            empty = {name: value.data for name, value in model.named_parameters() if value.numel()}
             with watch:
                 model.load_weights(iter(offered.items()))
             now = dict(model.named_parameters())
