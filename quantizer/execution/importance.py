@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from model_registry import TABLES
 from quantizer.model import Group, Model
 from quantizer.planning import Plan
 from schemes import Scheme, Transform
@@ -29,7 +30,8 @@ def _estimate_helps(scheme: Scheme, group: Group) -> bool:
     """Where importance from the weights lowers the KL divergence: see docs/accuracy.md."""
     if scheme.output_transform:  # It comes with no group scales, so the columns must be balanced.
         return True
-    return group.target.expert is None and (bool(scheme.input_transform) or scheme.codec.gains_from_estimates)
+    estimable = group.target.expert is None and group.target.role not in TABLES
+    return estimable and (bool(scheme.input_transform) or scheme.codec.gains_from_estimates)
 
 
 class _Chooser:

@@ -66,7 +66,10 @@ def _mma_run(packed: Packed, config: GemmConfig, x: Tensor) -> int:
     bits = packed.format.bits
     if vendor(x.device) != "nvidia" or x.dtype == torch.float32 or bits == 16 or config.block_k % 128:
         return 0
-    if config.warps % 4 == 0 and config.block_n >= 64 and config.block_m >= _LEAST_WGMMA_M and has_wgmma(x.device):
+    by_warpgroup = config.warps % 4 == 0 and config.block_n >= 64
+    if by_warpgroup and architecture(x.device).name in ("sm100", "sm103"):  # Its MMA reads no operand from registers.
+        return 0
+    if by_warpgroup and config.block_m >= _LEAST_WGMMA_M and has_wgmma(x.device):
         return 2
     if packed.format.values == TRELLIS:
         return 4

@@ -55,13 +55,13 @@ def test_calibration_lowers_a_heads_error(tmp_path, quick):
     (text := tmp_path / "text").write_text(PROSE[:2200])
     (other := tmp_path / "other").write_text(PROSE[-1100:])
     steps = [{"calibrate_text": text, "quick": quick, "save_statistics": tmp_path / "saved"}]
-    steps += [{"statistics": tmp_path / "saved"}, {}]
+    steps += [{"statistics": tmp_path / "saved"}, {"importance": "weights"}]
     chosen = {"head": "rfi3", "dense_mlp": "keep"}
     outputs = [
         quantize(source, "rfa", tmp_path / str(n), options=Options(set=chosen, **step)) for n, step in enumerate(steps)
     ]
-    with_ldlq, measured, plain = (perplexity(report.output, source, text=other).kl for report in outputs)
-    assert with_ldlq < 0.9 * measured and measured < 0.95 * plain
+    with_ldlq, measured, estimated = (perplexity(report.output, source, text=other).kl for report in outputs)
+    assert with_ldlq < 0.9 * measured and measured < 0.95 * estimated
 
 
 @pytest.mark.parametrize("kernels", [True, False])

@@ -29,9 +29,9 @@ ACTIVATIONS = [
 ]
 
 
-def rounded_up(size, *schemes):
-    """To whole runs of rows."""
-    return size + -size % math.lcm(*(scheme.shape_multiple[0] for scheme in schemes))
+def rounded_up(size, *schemes, axes=(0,)):
+    """To whole runs of rows, or of the given axes."""
+    return size + -size % math.lcm(*(scheme.shape_multiple[axis] for scheme in schemes for axis in axes))
 
 
 def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True):
@@ -69,7 +69,7 @@ class Layer:
 
     def __init__(self, schemes, dtype, width=160, inner=96, activation=None):
         known = [get_scheme(name) for name in set(schemes) - {"elsewhere", None}]
-        width, inner = (rounded_up(size, *known) for size in (width, inner))
+        width, inner = (rounded_up(size, *known, axes=(0, 1)) for size in (width, inner))
         self.activation, self.dtype, self.width = activation or Activation(), dtype, width
         self.local = torch.tensor([-(name == "elsewhere") for name in schemes], dtype=torch.int32, device=DEVICE)
         self.banks, self.weights = ([], []), ({}, {})
