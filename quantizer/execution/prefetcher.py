@@ -1,13 +1,15 @@
 """Has each source shard on disk while it is needed. Of a Hub model, only a few are there at a time."""
 
 from collections import Counter
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
 
 from quantizer.checkpoint import Checkpoint
 from quantizer.checkpoint.hub import HubStore
+from quantizer.core import BadWeights
 
 from .units import Unit
 
@@ -29,6 +31,15 @@ class Prefetcher:
     def disk_needed(self) -> int:
         """The shard in use, the one before it that is being finished, and those fetched ahead."""
         return sum(self._sizes[: AHEAD + 2])
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """After bad weights the folder is deleted, so no download may still write to it."""
+        try:
+            yield
+        except BadWeights:
+            wait(self._downloads.values())
+            raise
 
     def expect(self, batches: Iterable[list[Unit]]) -> None:
         if not self._downloads:

@@ -45,6 +45,7 @@ class Scheduler:
         if left < total:
             log.info("continuing the earlier run, of which %.0f%% is done", 100 - 100 * left / total)
         with (
+            self._prefetcher.running(),
             closing(self._journal),
             progress_bar(
                 total=total, initial=total - left, unit=" weights", unit_scale=True, shown=progress

@@ -166,7 +166,7 @@ def test_ldlq_short_of_memory_takes_fewer_rows(mixtral, text, tmp_path, out, mon
     assert 0 < min(sizes) < 10_000 < max(sizes)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_worker_processes_give_a_calibrated_runs_bytes(mixtral, text, tmp_path, out, monkeypatch):
     """The shards are so small that they split fused groups."""
     options = Options(calibrate_text=text, device="cpu", shard_size="30kB")

@@ -172,6 +172,7 @@ def test_the_allocation_fits_and_no_single_change_improves_it(menus, room):
         assert other.error >= now.error or other.size - now.size > spare
 
 
+@pytest.mark.sweep
 def test_minimax_experts_in_trellis_codes_divide_over_eight_ranks(tmp_path):
     source = full_size(tmp_path, "MiniMax-M2.7")
     assert plan(source, "tcq2_s", options=Options(tp=8)).serve[-1].endswith("--tensor-parallel-size 8")

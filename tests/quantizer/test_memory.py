@@ -30,6 +30,7 @@ def peak(*arguments):
     return size
 
 
+@pytest.mark.sweep
 def test_perplexity_takes_no_more_at_ten_times_the_layers(tmp_path):
     (text := tmp_path / "text").write_text("Sphinx of black quartz, judge my vow. " * 8)
     peaks = []

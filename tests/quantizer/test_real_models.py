@@ -39,7 +39,7 @@ def test_granite(tmp_path, out):
     assert verify(out).ok and "Paris" in answer(dequantize(out, tmp_path / "plain"))
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize("how", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_an_installed_copy_runs_outside_the_checkout(dense, tmp_path, out, how):
     def run(*command):
         subprocess.run(list(map(str, command)), cwd=tmp_path, check=True)

@@ -16,6 +16,10 @@ HYBRIDS = ("nemotron_h", "granitemoehybrid", "lfm2", "falcon_h1")
 SAMPLE = ("phi3", "minicpm3", "nemotron_h")
 OTHERS = (
     "llama4_text",
+    "granite",
+    "cohere",
+    "starcoder2",
+    "stablelm",
     "granitemoehybrid",
     "lfm2",
     "falcon_h1",
@@ -35,6 +39,7 @@ def test_log_probabilities(vllm, tmp_path, out, model_type):
     assert vllm.gaps(out, variables, language_model_only=True).max() < 1e-3
 
 
+@pytest.mark.sweep
 def test_a_tied_table_on_two_ranks(vllm, tmp_path, out):
     """The second rank's share of this vocabulary ends in padding."""
     quantize(
