@@ -111,6 +111,8 @@ def write_report(figures: Figures, docs: Path) -> None:
         "nibblewise --calibrate": ("spread/.*--calibrate$", "s", "tab:green"),
         "nibblewise, no data": ("spread/\\w+$", "o", "tab:blue"),
         "EXL3's encoder": ("spread/EXL3", "x", "tab:red"),
+        "llama.cpp, importance matrix": ("spread/llama", "^", "tab:orange"),
+        "llm-compressor, INT4": ("spread/llm-", "D", "tab:purple"),
     }
     _chart(figures, docs / "kl_calibrated.png", spread, close_up=False, labelled=True)
     _chart(figures, docs / "kl_by_bits.png", schemes, close_up=True, labelled=True)
