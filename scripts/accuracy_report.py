@@ -44,6 +44,12 @@ def _importance_table(figures: Figures) -> str:
     return "\n".join(lines)
 
 
+def _short(name: str) -> str:
+    """Without what the legend or the axis already says."""
+    name = re.sub(r"--target-bits \S+", "mixed", name.removesuffix(" --calibrate"))
+    return re.sub(r"llama.cpp (?=.* imatrix)| imatrix|llm-compressor (?=GPTQ|AWQ)| \d bpw", "", name)
+
+
 def _panel(axis: Any, figures: Figures, model: str, series: Series, labelled: Callable[[float], bool]) -> None:
     labels = []
     for label, (pattern, marker, colour) in series.items():
@@ -60,7 +66,7 @@ def _panel(axis: Any, figures: Figures, model: str, series: Series, labelled: Ca
         # A label moves up if the one below, at about the same bits, is in its way.
         height = tops[round(x * 4)] = max(y, tops[round(x * 4)] * (high / low) ** 0.035)
         axis.annotate(
-            name.removesuffix(" --calibrate"),
+            _short(name),
             (x, height),
             (6, -2),
             textcoords="offset points",
@@ -86,7 +92,7 @@ def _chart(figures: Figures, path: Path, series: Series, close_up: bool, labelle
 
 
 def _is_crowded(bits: float) -> bool:
-    return 4 < bits < 5.1
+    return 4 <= bits < 5.1
 
 
 def write_report(figures: Figures, docs: Path) -> None:
@@ -114,6 +120,6 @@ def write_report(figures: Figures, docs: Path) -> None:
         "llama.cpp, importance matrix": ("spread/llama", "^", "tab:orange"),
         "llm-compressor, INT4": ("spread/llm-", "D", "tab:purple"),
     }
-    _chart(figures, docs / "kl_calibrated.png", spread, close_up=False, labelled=True)
+    _chart(figures, docs / "kl_calibrated.png", spread, close_up=True, labelled=True)
     _chart(figures, docs / "kl_by_bits.png", schemes, close_up=True, labelled=True)
     _chart(figures, docs / "kl_by_allocation.png", allocations, close_up=False, labelled=False)
