@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quantizer import Options, QuantizeError, dequantize, perplexity, push, quantize, verify
-from tests.quantizer.test_hub import hub, transport  # noqa: F401
+from tests.quantizer.hub.conftest import hub, transport  # noqa: F401
 from tests.support.checkpoints import contents, decoder, edit_json, load, relative_error, write
 from tests.support.hub import Repository
 from tests.support.models import with_tokenizer
