@@ -10,6 +10,7 @@ from torch import Tensor
 from .backends import INTERPRETED, Backend
 from .encoding import Statistics, encode, factorize
 from .errors import WrongResult
+from .int8 import LEAST_EXPERT_TOKENS
 from .kernels.device import uses_triton
 from .nn import QuantizedExperts, QuantizedLinear, banks_of
 from .scheme import Scheme
@@ -69,29 +70,40 @@ def _expert_cases(module: QuantizedExperts, dtype: torch.dtype, tokens: Sequence
 
 
 def kernel_cases(
-    module: Module, dtype: torch.dtype, tokens: Sequence[int] = TOKENS, table: bool = False, top_k: int = 2
+    module: Module,
+    dtype: torch.dtype,
+    tokens: Sequence[int] = TOKENS,
+    table: bool = False,
+    top_k: int = 2,
+    int8: bool = False,
 ) -> list[Case]:
     """Repacks a loaded module. `table` adds its use as an embedding."""
     if isinstance(module, QuantizedLinear):
         cases = list(_linear_cases(module, dtype, tokens, table))
     else:
+        tokens = (*tokens, -(-LEAST_EXPERT_TOKENS * module.experts // top_k)) if int8 else tokens
         cases = list(_expert_cases(module, dtype, tokens, top_k))
-    module.repack()
+    module.repack(int8)
     return cases
 
 
 def repack_checked(
-    module: Module, dtype: torch.dtype, tokens: Sequence[int] = TOKENS, table: bool = False, top_k: int = 2
+    module: Module,
+    dtype: torch.dtype,
+    tokens: Sequence[int] = TOKENS,
+    table: bool = False,
+    top_k: int = 2,
+    int8: bool = False,
 ) -> None:
     """The first module of each scheme and shape runs on its own weights, so these are the kernels that will serve."""
     banks = banks_of(module)
     device = banks[0].device
-    key = device, dtype, table, getattr(module, "activation", None), *((bank.scheme, bank.shape) for bank in banks)
+    key = device, dtype, table, int8, getattr(module, "activation", None), *((b.scheme, b.shape) for b in banks)
     # The interpreter has no bfloat16 arithmetic.
     if key in _passed or not uses_triton(device) or (INTERPRETED and dtype == torch.bfloat16):
-        module.repack()
+        module.repack(int8)
         return
-    for name, case in kernel_cases(module, dtype, tokens, table, top_k):
+    for name, case in kernel_cases(module, dtype, tokens, table, top_k, int8):
         if (error := case()) > MOST_ERROR:
             schemes = " and ".join(sorted({bank.scheme.name for bank in banks if bank.scheme}))
             raise WrongResult(

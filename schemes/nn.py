@@ -101,13 +101,13 @@ class Bank(nn.Module):
         own = {s: t[: -(-rows // span)] if (span := self._specs[s].row_span) else t for s, t in own.items()}
         return self.scheme.decode(own) if self.scheme else own["weight"].to(torch.float32, copy=True)
 
-    def repack(self) -> None:
-        """As parameters, so that a server can count, move and offload them."""
+    def repack(self, int8: bool = False) -> None:
+        """As parameters, so that a server can count, move and offload them. `int8` is for the activations."""
         on_kernels = uses_triton(self.device)
         tensors, self.staged = {suffix: tensor.data for suffix, tensor in self.staged.items()}, {}
         self._repacked = self.scheme is None or (on_kernels and self.scheme.has_kernels)
         if self._repacked:
-            tensors = dict(zip(_PACKED, prepare(self.scheme, tensors, self._columns).tensors(), strict=True))
+            tensors = dict(zip(_PACKED, prepare(self.scheme, tensors, self._columns, int8).tensors(), strict=True))
         for name, tensor in tensors.items():
             self.register_parameter(self._names.get(name, name), nn.Parameter(tensor, requires_grad=False))
 
@@ -138,8 +138,8 @@ class QuantizedLinear(nn.Module):
         self.bank = Bank(scheme, 1, (out_features, in_features), torch.float32)
         self.counters: Tensor
 
-    def repack(self) -> None:
-        self.bank.repack()
+    def repack(self, int8: bool = False) -> None:
+        self.bank.repack(int8)
         self.register_buffer("counters", ops.split_k_counters(next(self.parameters()).device), persistent=False)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -165,7 +165,7 @@ class QuantizedExperts(nn.Module):
         tp_rank: int = 0,
     ) -> None:
         super().__init__()
-        self.activation, self._local, self._rank = activation, local, tp_rank
+        self.activation, self.experts, self._local, self._rank = activation, len(local), local, tp_rank
         self._sizes, self._share = (hidden_size, intermediate_size), intermediate_size // tp_size
         self.places: dict[tuple[int, str], tuple[Bank, int]] = {}
         self.awaited: set[tuple[int, str, str]] = set()  # expert, part and suffix
@@ -198,12 +198,12 @@ class QuantizedExperts(nn.Module):
         self.awaited.discard((expert, part, suffix))
         return True
 
-    def repack(self) -> None:
+    def repack(self, int8: bool = False) -> None:
         for bank in (*self.gate_up, *self.down):
-            bank.repack()
+            bank.repack(int8)
             own = {expert: slot for (expert, _), (holder, slot) in self.places.items() if holder is bank}
             device = next(bank.parameters()).device
-            slots = torch.tensor([own.get(e, -1) for e in range(len(self._local))], dtype=torch.int32, device=device)
+            slots = torch.tensor([own.get(e, -1) for e in range(self.experts)], dtype=torch.int32, device=device)
             bank.register_buffer("slots", slots, persistent=False)
         self.register_buffer("local", slots.new_tensor(self._local) - 1, persistent=False)
 

@@ -24,7 +24,10 @@ def compile_instead(card: Architecture, on_compiled: Callable[[str, dict[str, An
         arguments += (options.pop("PDL"),) if "PDL" in options else ()
         values = dict(zip(kernel.arg_names, arguments, strict=True))
         constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
-        signature = {name: mangle_type(value) if torch.is_tensor(value) else "i32" for name, value in values.items()}
+        signature = {
+            name: "i32" if name in constants or isinstance(value, int) else mangle_type(value)
+            for name, value in values.items()
+        }
         signature |= dict.fromkeys(constants, "constexpr")
         aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
         source = ASTSource(kernel, signature, constants, aligned)
@@ -39,5 +42,5 @@ def compile_instead(card: Architecture, on_compiled: Callable[[str, dict[str, An
     configs.config_for.cache_clear()
 
 
-def prepared(scheme: Scheme | None, count: int, rows: int, columns: int) -> Packed:
-    return prepare(scheme, Bank(scheme, count, (rows, columns), torch.bfloat16).staged, columns)
+def prepared(scheme: Scheme | None, count: int, rows: int, columns: int, int8: bool = False) -> Packed:
+    return prepare(scheme, Bank(scheme, count, (rows, columns), torch.bfloat16).staged, columns, int8)

@@ -15,7 +15,9 @@ CACHE_BYTES = 256 << 20  # Above any card's last-level cache.
 _SAMPLE_ROWS = 128
 
 
-def random_packed(scheme: Scheme, count: int, rows: int, columns: int, device: torch.device) -> Packed:
+def random_packed(
+    scheme: Scheme, count: int, rows: int, columns: int, device: torch.device, int8: bool = False
+) -> Packed:
     """`count` matrices, tiled from a few really quantized rows."""
     sample = torch.randn(_SAMPLE_ROWS, columns, device=device) * 0.02
     with device:
@@ -23,7 +25,7 @@ def random_packed(scheme: Scheme, count: int, rows: int, columns: int, device: t
     runs = [Rows(0, first, min(_SAMPLE_ROWS, rows - first)) for first in range(0, rows, _SAMPLE_ROWS)]
     for suffix, tensor in encode(scheme, sample, Statistics()).tensors.items():
         bank.load(0, suffix, tensor, (_SAMPLE_ROWS, columns), runs)
-    one = prepare(scheme, bank.staged, columns)
+    one = prepare(scheme, bank.staged, columns, int8)
     return Packed(one.scheme, columns, *(tensor.repeat(count, *[1] * (tensor.ndim - 1)) for tensor in one.tensors()))
 
 

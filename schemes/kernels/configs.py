@@ -13,6 +13,7 @@ from .device import architecture, sm_count, vendor
 from .repack import TRELLIS
 
 MAX_SPLIT_K_TILES = 1024
+LARGEST_BUCKET = 4096
 _LARGEST_TILE_BYTES = 128 << 10
 
 
@@ -53,14 +54,19 @@ class Problem(NamedTuple):
         return " ".join(map(str, (*self.format[:4], *self[1:])))
 
     @property
+    def expert_tokens(self) -> float:
+        """For the average expert."""
+        return self.m * self.top_k / self.experts
+
+    @property
     def expert_block_m(self) -> int:
         """For a tile of one expert's tokens."""
-        typical = self.m * self.top_k / self.experts
-        return 8 if typical <= 4 else 16 if typical <= 12 else 32 if typical <= 40 else 64
+        typical = self.expert_tokens
+        return 8 if typical <= 4 else 16 if typical <= 12 else 32 if typical <= 24 else 64
 
 
-def m_bucket(m: int, most: int = 512) -> int:
-    return min(1 << (m - 1).bit_length(), most)
+def m_bucket(m: int) -> int:
+    return min(1 << (m - 1).bit_length(), LARGEST_BUCKET)
 
 
 _tuned: dict[str, GemmConfig] = {}
@@ -74,12 +80,32 @@ def use_tuned(configs: Mapping[str, GemmConfig]) -> None:
 
 @cache
 def config_for(problem: Problem, device: torch.device, dtype: torch.dtype) -> GemmConfig:
-    tuned = _tuned.get(problem.key) if dtype != torch.float32 else None
+    tuned = _tuned.get(problem.key) if dtype.itemsize == 2 else None
     return tuned or _default(problem, device, dtype)
 
 
 def _default(problem: Problem, device: torch.device, dtype: torch.dtype) -> GemmConfig:
-    return _within(architecture(device), heuristic(problem, vendor(device), sm_count(device), dtype), problem.format)
+    card, sms = architecture(device), sm_count(device)
+    if card.name == "sm90" and dtype != torch.float32 and (tall := _tall(problem, sms, dtype == torch.int8)):
+        return tall
+    return _within(card, heuristic(problem, vendor(device), sms, dtype), problem.format)
+
+
+def _tall(problem: Problem, sms: int, int8: bool) -> GemmConfig | None:
+    """Hopper has the registers and the shared memory to dequantize once for 128 or 256 tokens."""
+
+    def fills(block_m: int, block_n: int, places: int) -> bool:
+        tiles = _tiles(problem, block_m, block_n)
+        return tiles / (tiles + -tiles % places) >= 0.85
+
+    if problem.experts:
+        return GemmConfig(128, 128, 128, 1, 4, 3) if int8 and problem.expert_tokens > 48 else None
+    if int8:
+        return GemmConfig(256, 64, 128, 1, 4, 3) if problem.m <= 512 and fills(256, 64, 2 * sms) else None
+    if 256 <= problem.m <= 1024 and fills(256, 128, sms):
+        return GemmConfig(256, 128, 128, 1, 8, 3 if problem.format.bits <= 6 else 2)
+    suits = 128 <= problem.m <= 256 and _tiles(problem, 128, 64) >= 0.55 * sms
+    return GemmConfig(128, 64, 128, 1, 4, 3) if suits or (problem.m == 512 and fills(128, 64, 2 * sms)) else None
 
 
 def _within(card: Architecture, config: GemmConfig, format: KernelFormat) -> GemmConfig:
@@ -87,6 +113,14 @@ def _within(card: Architecture, config: GemmConfig, format: KernelFormat) -> Gem
     if card.is_amd or card.shared_memory >= _LARGEST_TILE_BYTES or config.block_n < 128:
         return config
     return config._replace(block_k=128, block_n=64 if config.block_m > 16 and format.bits > 4 else 128)
+
+
+def int8_config(m: int, n: int, device: torch.device) -> GemmConfig:
+    """For the GEMM on dequantized weights."""
+    card = architecture(device)
+    if card.name == "sm90" and m * n >= 4 * 128 * 256 * sm_count(device):
+        return GemmConfig(128, 256, 128, 1, 8, 4)
+    return GemmConfig(128, 128, 128, 1, *(8, 2) if card.is_amd or card.shared_memory < 99 << 10 else (4, 3))
 
 
 def _tiles(problem: Problem, block_m: int, block_n: int) -> int:
@@ -98,20 +132,21 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
     if not problem.experts and problem.m > 128:
         return DEQUANTIZE
     block_m = problem.expert_block_m if problem.experts else min(max(problem.m, 8), 64)
-    wide = problem.k % 256 == 0 and problem.format.bits <= 4
+    wide = problem.k % 256 == 0
     trellis = problem.format.values == TRELLIS
     if vendor != "nvidia" or dtype == torch.float32:
         config = GemmConfig(max(block_m, 16), *((32, 64) if vendor == "nvidia" else (64, 128)), 1, 4, 2)
     elif trellis and block_m <= 16:
         few = problem.experts and _tiles(problem, block_m, 64) < 4 * sms  # and no split-K to add warps
-        config = GemmConfig(block_m, 64, 128, 1, 4 if few else 2, 3)
+        large = not problem.experts and block_m == 8 and problem.n >= 96 * sms
+        config = GemmConfig(block_m, 128 if large else 64, 128, 1, 4 if few or large else 2, 3)
     elif block_m == 16 and not problem.experts:
         config = GemmConfig(block_m, 128 if problem.n >= 96 * sms else 64, 256 if wide else 128, 1, 4, 3)
     elif block_m <= 16:
         tall = _tiles(problem, block_m, 64) >= (8 * sms if problem.experts else sms // 3)
         config = GemmConfig(block_m, 64 if tall else 32, 256 if wide else 128, 1, 2, 3)
     elif not problem.experts and _tiles(problem, block_m, 64) < sms:
-        config = GemmConfig(32, 64, 128, 1, 4, 3)
+        config = GemmConfig(32 if problem.m <= 64 else 64, 64, 128, 1, 4, 3)
     else:
         config = GemmConfig(block_m, 128 if _tiles(problem, block_m, 128) >= sms * 2 // 3 else 64, 128, 1, 4, 3)
     config = config.fitted(problem.format)
@@ -119,7 +154,12 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
         return config
     tiles, split = _tiles(problem, config.block_m, config.block_n), 1
     # Enough programs to fill the SMs; the taller a tile, the more its partial sums cost.
-    wanted = sms * {8: 3, 16: 1.4 if config.block_k == 256 else 3, 32: 1.5, 64: 1}[config.block_m]
+    wanted = (
+        sms
+        * {8: 3, 16: 1.4 if config.block_k == 256 else 3, 32: 1.5, 64: 1 if config.block_n > 64 else 1.4}[
+            config.block_m
+        ]
+    )
     wanted *= 2 if trellis and config.warps == 2 else 1  # Bound by arithmetic, it needs more warps to take turns.
     while tiles * split < wanted and problem.k >= 2 * split * config.block_k and split < 8:
         split *= 2

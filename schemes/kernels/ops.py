@@ -76,7 +76,7 @@ def rows(ids: Tensor, tensors: Sequence[Tensor], scheme: str, columns: int, dtyp
 
 @rows.register_fake
 def _(ids: Tensor, tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) -> Tensor:
-    return tensors[0].new_empty(len(ids), columns, dtype=dtype)
+    return tensors[0].new_empty(ids.shape[0], columns, dtype=dtype)
 
 
 @torch.library.custom_op("nibblewise::routed_experts", mutates_args=())

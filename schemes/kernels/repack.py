@@ -14,12 +14,14 @@ from torch import Tensor
 from schemes.codecs.base import KernelFormat
 from schemes.codecs.trellis.code import TILE
 from schemes.description import describe, from_description
+from schemes.int8 import int8_factors, takes_int8
 from schemes.packing import pack, unpack
 from schemes.scheme import INPUT_VECTOR, OUTPUT_VECTOR, Scheme
 
 PLAIN, TRELLIS = "plain", "trellis"
 # Rows and columns of a panel, whose codes, and whose scales, lie together in memory.
 PANEL_ROWS, PANEL_COLUMNS = 32, 256
+_REPACKED_BYTES = 16 << 20  # at a time
 
 
 class Packed(NamedTuple):
@@ -32,9 +34,10 @@ class Packed(NamedTuple):
     row_scales: Tensor  # float32 [B, N]
     balance: Tensor  # float16 [B, K], or [1, K] if shared; empty if not rotated
     output_balance: Tensor  # float16 [B, N]; empty but for a trellis, which is rotated on both sides
+    int8_factors: Tensor  # float32 [B, N], which fit each row to int8; empty if the activations stay floats
 
     def tensors(self) -> list[Tensor]:
-        return [self.codes, self.scales, self.row_scales, self.balance, self.output_balance]
+        return [self.codes, self.scales, self.row_scales, self.balance, self.output_balance, self.int8_factors]
 
     @property
     def out_features(self) -> int:
@@ -92,27 +95,37 @@ def _halves(entries: Sequence[int]) -> tuple[int, ...]:
     return ()
 
 
-def _words(data: Tensor) -> Tensor:
-    data = data.view(torch.uint8)
-    return (F.pad(data, (0, -data.shape[-1] % 8)) if data.shape[-1] % 8 else data.contiguous()).view(torch.int32)
+def plane_count(format: KernelFormat) -> int:
+    """The fewest words that hold whole codes."""
+    return format.bits // math.gcd(format.bits, 32)
 
 
-def _planes(packed: Tensor, bits: int) -> Tensor:
-    """Codes of 3, 5 or 6 bits become two planes, each of a width that divides a word."""
-    low = 1 << bits.bit_length() - 1
-    if low == bits:
-        return _words(packed)
-    matrices = (unpack(matrix, bits) for matrix in packed)
-    return torch.stack(
-        [torch.cat([_words(pack(c & 2**low - 1, low)), _words(pack(c >> low, bits - low))], -1) for c in matrices]
-    )
+def _planes(packed: Tensor, format: KernelFormat) -> Tensor:
+    """Rows of words, from which a shift and a mask cut a code for each lane: a nibble for a table, else a byte.
+
+    Neighbouring columns take turns on the lanes. A lane's bits run on through the same word of each plane.
+    """
+    bits, planes, lane = format.bits, plane_count(format), 4 if format.values == "table" else 8
+    data = packed.view(torch.uint8)
+    data = F.pad(data, (0, spare)) if (spare := -data.shape[-1] % (4 * planes)) else data.contiguous()
+    if bits == lane:
+        return data.view(torch.int32)
+
+    def moved(rows: Tensor) -> Tensor:
+        by_lane = unpack(rows, bits).view(len(rows), -1, planes * lane // bits, 32 // lane).transpose(2, 3)
+        streams = unpack(pack(by_lane.reshape(len(rows), -1), bits), lane).view(len(rows), -1, planes)
+        return pack(streams.transpose(1, 2).reshape(len(rows), -1), lane)
+
+    at_once = max(1, _REPACKED_BYTES // data.shape[-1])
+    return torch.cat([moved(rows) for rows in data.flatten(0, 1).split(at_once)]).view(data.shape).view(torch.int32)
 
 
 def panel_count(format: KernelFormat, rows: int, columns: int) -> int:
     """Along K, or 0. With panels a GEMM reads long runs of memory, where rows would give it a few bytes of each."""
     if format.values == TRELLIS:
         return columns // math.gcd(columns, 128)
-    return columns // PANEL_COLUMNS if format.bits == 4 and rows % PANEL_ROWS == columns % PANEL_COLUMNS == 0 else 0
+    whole = rows % PANEL_ROWS == columns % PANEL_COLUMNS == 0 and format.group <= PANEL_COLUMNS
+    return columns // PANEL_COLUMNS if whole and format.values != PLAIN else 0
 
 
 def _trellis_planes(packed: Tensor, bits: int, panels: int) -> Tensor:
@@ -126,38 +139,46 @@ def _trellis_planes(packed: Tensor, bits: int, panels: int) -> Tensor:
     return cut.permute(0, 2, 4, 1, 3).reshape(halves.shape).view(torch.int32)
 
 
-def _panels(tensor: Tensor, columns: int) -> Tensor:
-    cut = tensor.reshape(-1, PANEL_ROWS, columns // PANEL_COLUMNS, tensor.shape[2] * PANEL_COLUMNS // columns)
-    return cut.transpose(1, 2).reshape(tensor.shape)
+def _panels(tensor: Tensor, panels: int) -> Tensor:
+    return tensor.reshape(-1, PANEL_ROWS, panels, tensor.shape[2] // panels).transpose(1, 2).reshape(tensor.shape)
 
 
 def gathered(packed: Packed, ids: Tensor) -> Packed:
     """Those rows of one matrix, each in one piece and so not in panels. A trellis has no such rows."""
-    panels = panel_count(packed.format, packed.out_features, packed.in_features)
+    format = packed.format
+    panels = panel_count(format, packed.out_features, packed.in_features)
 
-    def rows(tensor: Tensor) -> Tensor:
+    def rows(tensor: Tensor, panels: int) -> Tensor:
         if not panels:
             return tensor[:, ids]
         cut = tensor.view(-1, panels, PANEL_ROWS, tensor.shape[2] // panels)
         return cut[ids // PANEL_ROWS, :, ids % PANEL_ROWS].reshape(1, len(ids), -1)
 
-    return packed._replace(codes=rows(packed.codes), scales=rows(packed.scales), row_scales=packed.row_scales[:, ids])
+    codes, scales = rows(packed.codes, panels * plane_count(format)), rows(packed.scales, panels * bool(format.group))
+    return packed._replace(codes=codes, scales=scales, row_scales=packed.row_scales[:, ids])
 
 
-def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int) -> Packed:
-    """From a scheme's tensors by row, each with a leading axis of matrices. No scheme means plain floats."""
+def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int, int8: bool = False) -> Packed:
+    """From a scheme's tensors by row, each with a leading axis of matrices. No scheme means plain floats.
+
+    `int8` asks for int8 activations, where the scheme takes them.
+    """
     codes = tensors[scheme.codes_suffix if scheme else "weight"]
-    balances = [tensors.get(name, codes.new_empty(0, dtype=torch.float16)) for name in (INPUT_VECTOR, OUTPUT_VECTOR)]
+    nothing = codes.new_empty(0, dtype=torch.float16)
+    balances = tensors.get(INPUT_VECTOR, nothing), tensors.get(OUTPUT_VECTOR, nothing)
     if scheme is None:
         row_scales = codes.new_ones(codes.shape[:2], dtype=torch.float32)
-        return Packed(PLAIN, columns, codes, row_scales[..., None], row_scales, *balances)
+        return Packed(PLAIN, columns, codes, row_scales[..., None], row_scales, *balances, nothing)
     scales, row_scales = scheme.codec.kernel_scales(tensors)
+    factors = int8_factors(scheme, scales) if int8 and takes_int8(scheme) else nothing
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
     format = format_of(key := scheme_key(scheme))
     panels = panel_count(format, codes.shape[1], columns)
     if format.values == TRELLIS:
         codes = _trellis_planes(codes, format.bits, panels)
     else:
-        codes = _planes(codes, format.bits)
-        codes, scales = (_panels(codes, columns), _panels(scales, columns)) if panels else (codes, scales)
-    return Packed(key, columns, codes.contiguous(), scales.contiguous(), row_scales, *balances)
+        codes = _planes(codes, format)
+        if panels:
+            codes = _panels(codes, panels * plane_count(format))
+            scales = _panels(scales, panels) if format.group else scales
+    return Packed(key, columns, codes.contiguous(), scales.contiguous(), row_scales, *balances, factors)

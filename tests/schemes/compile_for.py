@@ -29,19 +29,20 @@ def on_compiled(name, values, binary):
     compiled[name] += 1
     if "Choice" in values:  # It is used as an index afterwards.
         values["Choice"].zero_()
-    if name == "gemm_kernel" and values["X"].dtype != torch.float32:
+    if name.endswith("gemm_kernel") and getattr(values["X"], "dtype", None) != torch.float32:
         assert re.search("v_wmma|v_mfma|mma", binary.asm.get("amdgcn") or binary.asm["ptx"]), constants
 
 
-def linear(scheme, rows, dtype):
+def linear(scheme, rows, dtype, int8=False):
     columns = 1088 if scheme.output_transform else 1024  # Ragged tiles compile differently there.
     x = torch.zeros(rows, columns, dtype=dtype)
-    dispatch.linear(x, prepared(scheme, 1, 192, columns), x[0, :192], split_k_counters(x.device))
+    dispatch.linear(x, prepared(scheme, 1, 192, columns, int8), x[0, :192], split_k_counters(x.device))
 
 
-def experts(scheme, tokens, activation):
+def experts(scheme, tokens, activation, int8=False):
     slots, topk_ids = torch.arange(4).int(), torch.zeros(tokens, 2).int()
-    banks = ([(prepared(scheme, 4, *shape), slots)] for shape in ((256 + 256 * activation.gated, 256), (256, 256)))
+    shapes = (256 + 256 * activation.gated, 256), (256, 256)
+    banks = ([(prepared(scheme, 4, *shape, int8), slots)] for shape in shapes)
     x = torch.zeros(tokens, 256).bfloat16()
     dispatch.routed_experts(x, topk_ids.float(), topk_ids, Experts(*banks, slots, activation))
 
@@ -57,6 +58,9 @@ for rows, dtype in ((16, torch.float16), (1, torch.bfloat16), (1, torch.float32)
     linear(rotated, rows, dtype)
 for scheme, tokens in ((None, 1), (rotated, 1024)):
     experts(scheme, tokens, Activation())
+for scheme in (rotated, get_scheme("rfi6"), get_scheme("tcq4")):
+    linear(scheme, 2048, torch.bfloat16, int8=True)
+    experts(scheme, 1024, Activation(), int8=True)
 for kind in ("silu", "capped_silu", "gelu", "gelu_tanh", "situ", "relu2"):
     experts(rotated, 1, Activation(kind, 7.0, 1.702, 1.0))
 gpu.pick_with_ldlq(torch.zeros(16, 16), torch.eye(16), torch.ones(16), rotated.values, torch.ones(2, 16))

@@ -67,7 +67,7 @@ def test_linear_with_ragged_sizes_and_bias(scheme, dtype):
         assert relative_error(ops.linear(x, packed, bias, counters), exact(x, weight, bias)) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("name", sampled(["rfa", "mxfp4_16", "mxfp4", "nvfp4", "rfi4", "int4", "int4_g128"], "rfa"))
+@pytest.mark.parametrize("name", sampled([s.name for s in all_schemes() if not s.output_transform], "rfa", "rfi3"))
 def test_matrices_in_panels(name):
     packed, weights = bank(get_scheme(name), 2, 96, 768, shared_balance=False)
     assert relative_error(dequantized(packed, HALF), weights) < TOLERANCE[HALF]
@@ -195,14 +195,17 @@ def test_offloaded_parameters_keep_their_names_when_they_are_repacked(name):
     assert sum(sizes[key] for key in before) > 0.9 * sum(sizes.values())
 
 
-def test_the_ops_compile_as_one_graph():
+def test_the_ops_compile_as_one_graph_for_any_number_of_tokens():
     layer, counters = Layer(["rfa_rot", "tcq2"], HALF, width=64, inner=64), ops.split_k_counters(DEVICE)
-    packed, _ = bank(get_scheme("tcq2"), 1, 64, 64)
+    (packed, _), (table, _) = (bank(get_scheme(name), 1, 64, 64) for name in ("tcq2", "rfi6"))
 
     def model(x, weights, topk_ids):
+        x = x + ops.rows(topk_ids[:, 0].long().clamp(min=0), table.tensors(), table.scheme, 64, HALF)
         return layer(ops.linear(x, packed, None, counters) * 2, weights, topk_ids)
 
     inputs = layer.inputs(3)
+    for tensor in inputs:  # As vLLM does, so that an op that fixes the number fails.
+        torch._dynamo.mark_dynamic(tensor, 0)
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
     assert torch.equal(compiled(*inputs), model(*inputs))
 
@@ -248,3 +251,13 @@ def test_kernels_under_pdl_wait_for_their_inputs(name):
         for _ in range(100):
             graph.replay()
             assert expected.any() and torch.equal(result, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "int8"), [("tcq3", False), ("tcq3", True), ("rfi8", False), ("int4", False)])
+def test_the_tallest_tiles_on_a_large_matrix(name, int8):
+    packed, (weight,) = bank(get_scheme(name), 1, 16384, 512, int8=int8)
+    for rows in (1, 100, 250, 500):
+        x = torch.randn(rows, 512, device=DEVICE).to(HALF)
+        error = relative_error(ops.linear(x, packed, None, ops.split_k_counters(DEVICE)), exact(x, weight))
+        assert error < (4e-4 if int8 else TOLERANCE[HALF])

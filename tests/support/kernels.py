@@ -1,12 +1,14 @@
 """Packed matrices and layers of experts, with what they should compute."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from schemes import get_scheme
 from schemes.encoding import Statistics, encode
+from schemes.int8 import rounded_weights
 from schemes.kernels import dispatch, ops
 from schemes.kernels.moe import Activation, Experts
 from schemes.kernels.repack import prepare, scheme_of
@@ -34,7 +36,7 @@ def rounded_up(size, *schemes, axes=(0,)):
     return size + -size % math.lcm(*(scheme.shape_multiple[axis] for scheme in schemes for axis in axes))
 
 
-def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True):
+def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True, int8=False):
     """Packed matrices, and what they stand for."""
     weights = torch.randn(count, rows, columns) * 0.02 * torch.rand(count, rows, 1).add(0.2)
     if scheme is None:
@@ -49,8 +51,9 @@ def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True)
     for slot, tensors in enumerate(each):
         for suffix, tensor in tensors.items():
             held.load(slot, suffix, tensor, (rows, columns), [Rows(0, 0, rows)])
-    packed = prepare(scheme, held.staged, columns)
-    return packed, torch.stack([scheme.decode(t) for t in each]).to(DEVICE)
+    packed = prepare(scheme, held.staged, columns, int8)
+    decode = partial(rounded_weights, scheme) if packed.int8_factors.numel() else scheme.decode
+    return packed, torch.stack([decode(t) for t in each]).to(DEVICE)
 
 
 def dequantized(packed, dtype):
@@ -67,7 +70,7 @@ def exact(x, weight, bias=None):
 class Layer:
     """Routed experts. `schemes` has one entry for each, and "elsewhere" for one that another rank holds."""
 
-    def __init__(self, schemes, dtype, width=160, inner=96, activation=None):
+    def __init__(self, schemes, dtype, width=160, inner=96, activation=None, int8=False):
         known = [get_scheme(name) for name in set(schemes) - {"elsewhere", None}]
         width, inner = (rounded_up(size, *known, axes=(0, 1)) for size in (width, inner))
         self.activation, self.dtype, self.width = activation or Activation(), dtype, width
@@ -77,7 +80,7 @@ class Layer:
             experts = [expert for expert, own in enumerate(schemes) if own == name]
             slots = self.local.new_tensor([experts.index(e) if e in experts else -1 for e in range(len(schemes))])
             for stage, shape in enumerate([((1 + self.activation.gated) * inner, width), (width, inner)]):
-                packed, weights = bank(name and get_scheme(name), len(experts), *shape, dtype, shared_balance=not stage)
+                packed, weights = bank(name and get_scheme(name), len(experts), *shape, dtype, not stage, int8)
                 self.banks[stage].append((packed, slots))
                 self.weights[stage].update(zip(experts, weights, strict=True))
         self.experts = Experts(*self.banks, self.local, self.activation)
@@ -89,9 +92,12 @@ class Layer:
     def __call__(self, *inputs):
         return ops.routed_experts(*inputs, self.experts)
 
-    def check(self, result, x, weights, topk_ids):
+    def error(self, result, x, weights, topk_ids):
         expected = torch.zeros_like(x, dtype=torch.float64)
         for expert in self.weights[0]:
             output = exact(self.activation.apply(exact(x, self.weights[0][expert])), self.weights[1][expert])
             expected += output * (weights * (topk_ids == expert)).sum(1, keepdim=True)
-        assert relative_error(result, expected) < 5 * TOLERANCE[self.dtype]
+        return relative_error(result, expected)
+
+    def check(self, result, *inputs):
+        assert self.error(result, *inputs) < 5 * TOLERANCE[self.dtype]

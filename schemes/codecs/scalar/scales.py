@@ -43,9 +43,13 @@ class GroupScales(ABC):
         """Applies the outer scale."""
         return scales
 
+    def of_groups(self, stored: Tensor) -> Tensor:
+        """Float32, before the outer scale."""
+        return stored.float()
+
     def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """Float32 [N, groups]."""
-        return self.scaled(tensors["weight_scale"].float(), tensors)
+        return self.scaled(self.of_groups(tensors["weight_scale"]), tensors)
 
     @abstractmethod
     def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
@@ -72,8 +76,8 @@ class E8M0Scales(GroupScales):
     dtype = torch.uint8
     signed = False
 
-    def decode(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        return power_of_two(tensors["weight_scale"].int() - 127)
+    def of_groups(self, stored: Tensor) -> Tensor:
+        return power_of_two(stored.int() - 127)
 
     def propose(self, ideal: Tensor, steps: Tensor, outer: Mapping[str, Tensor]) -> Tensor:
         # Byte 0 is a subnormal, which GPUs may flush, and byte 255 is NaN.

@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
-from schemes.hadamard.gpu import hadamard, hadamard64_matrix
+from schemes.hadamard.gpu import hadamard
 from schemes.kernels.repack import PANEL_ROWS
 
-from .lookup import BFLOAT16_SHRINK, interleave, nibbles, nibbles_on_nvidia, small_table
+from .convert import BFLOAT16_SHRINK, float8, reciprocal, weights
+from .lookup import entries, entries_on_nvidia
+from .tiles import interleave, repeat, transpose_runs
 from .trellis import TRELLIS_SHRINK, ring_starts, trellis_tile
 
 _PANEL_ROWS = tl.constexpr(PANEL_ROWS)
@@ -28,7 +30,7 @@ def row_starts(Codes: tl.tensor, Scales: tl.tensor, row: tl.tensor, W: tl.conste
     if W.kind == "trellis":
         starts = ring_starts(Codes, row, W)
     else:
-        starts = _starts(Codes, row, W.words, W.panels), _starts(Scales, row, W.groups, W.panels)
+        starts = _starts(Codes, row, W.words, W.panels * W.planes), _starts(Scales, row, W.groups, W.panels)
     return starts
 
 
@@ -52,104 +54,86 @@ def _load(
 
 
 @triton.jit
-def _repeat(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    wide = tl.broadcast_to(tile[:, :, None], [tile.shape[0], tile.shape[1], TIMES])
-    return tl.reshape(wide, [tile.shape[0], tile.shape[1] * TIMES])
-
-
-@triton.jit
-def _octets(rows: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """One integer for each eight codes of a plane."""
-    kind: tl.constexpr = tl.int64 if BITS == 8 else tl.int32 if BITS == 4 else tl.int16 if BITS == 2 else tl.int8
-    octets = _load(rows.to(tl.pointer_type(kind)), step * (BLOCK_K // 8), BLOCK_K // 8, (W.k + 7) // 8, W.panels)
-    return octets if BITS == 8 else octets.to(tl.int32)
-
-
-@triton.jit
-def _float8(top_byte: tl.tensor) -> tl.tensor:
-    """E4M3 by way of float32's bits, since not every card converts it."""
-    return ((top_byte >> 4) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
-
-
-@triton.jit
-def _value(low: tl.tensor, high: tl.tensor, AT: tl.constexpr, LOW: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    """What the code at position AT of each octet stands for."""
-    code = (low >> AT * LOW).to(tl.int32) & (2**LOW - 1)
-    if W.bits > LOW:
-        code |= ((high >> AT * (W.bits - LOW)) & (2 ** (W.bits - LOW) - 1)) << LOW
-    if W.kind == "table":
-        value = small_table(code, W)
-    elif W.kind == "integers":
-        # Added to the bits of 2^23, which is cheaper than a conversion.
-        value = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2 ** (W.bits - 1))
-    else:
-        value = _float8(code << 24)
-    return value
+def _fields(rows: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Words with one code in each nibble, for a table, or else in each byte. It undoes `repack._planes`."""
+    LANE: tl.constexpr = 4 if W.kind == "table" else 8
+    BITS: tl.constexpr = W.bits
+    PLANES: tl.constexpr = W.planes
+    ones: tl.constexpr = 0x11111111 if LANE == 4 else 0x01010101
+    count: tl.constexpr = BLOCK_K * BITS // 32 // PLANES
+    length: tl.constexpr = W.words // PLANES
+    planes: tl.tuple = ()
+    for plane in tl.static_range(PLANES):
+        first = rows + plane * length * (_PANEL_ROWS if W.panels > 0 else 1)
+        planes += (_load(first, step * count, count, length, W.panels),)
+    fields: tl.tuple = ()
+    for at in tl.static_range(0, PLANES * LANE, BITS):
+        field = planes[at // LANE]
+        if BITS < LANE:
+            field = field >> at % LANE & (2 ** min(BITS, LANE - at % LANE) - 1) * ones
+        if at % LANE + BITS > LANE:
+            field |= planes[at // LANE + 1] << LANE - at % LANE & (2**BITS - 2 ** (LANE - at % LANE)) * ones
+        fields += (field,)
+    return interleave(fields)
 
 
 @triton.jit
 def _scales(rows: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """One for each octet."""
     GROUP: tl.constexpr = W.group
     stored = _load(rows, step * BLOCK_K // GROUP, (BLOCK_K + GROUP - 1) // GROUP, (W.k + GROUP - 1) // GROUP, W.panels)
     if W.scales == "e8m0":
         scales = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif W.scales == "e4m3":
-        scales = _float8(stored.to(tl.int32) << 24)
+        scales = float8(stored.to(tl.int32) << 24)
     else:
         scales = stored.to(tl.float32)
-    return _repeat(scales, BLOCK_K // 8 // scales.shape[1])
+    return scales
 
 
 @triton.jit
 def weight_tile(
-    starts: tl.tuple, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
+    starts: tl.tuple, factors: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """[BLOCK_N, BLOCK_K] of the rows at `row_starts`, still to be multiplied by `load_row_scales`."""
+    """[BLOCK_N, BLOCK_K] of the rows at `row_starts`, still to be multiplied by `load_row_scales`.
+
+    In int8, each row is first multiplied by its one of `factors`.
+    """
     if W.kind == "plain":
         tile = _load(starts[0], step * BLOCK_K, BLOCK_K, W.k, W.panels)
     elif W.kind == "trellis":
         tile = trellis_tile(starts[0], starts[1], step, W, BLOCK_K, DTYPE)
     else:
-        codes, scales = starts
-        LOW: tl.constexpr = 8 if W.bits == 8 else 4 if W.bits >= 4 else 2
-        low = _octets(codes, step, LOW, W, BLOCK_K)
-        scale = 1.0 if W.scales == "none" else _scales(scales, step, W, BLOCK_K)
-        if W.kind == "table" and W.bits == 4:
-            if W.vendor == "nvidia" and tl.float32 != DTYPE and len(W.table) > 4:
-                tile = nibbles_on_nvidia(low, scale * 2.0**111 if tl.bfloat16 == DTYPE else scale, W, DTYPE)
-            else:
-                tile = nibbles(low, scale, W)
+        words = _fields(starts[0], step, W, BLOCK_K)
+        by_nibbles: tl.constexpr = W.vendor == "nvidia" and (W.bits < 4 or len(W.table) > 4)
+        if W.kind == "table":
+            words = interleave(entries_on_nvidia(words, W) if by_nibbles else entries(words, W))
+        if W.scales == "none":
+            scales = tl.full([words.shape[0], 1], 1.0, tl.float32)
         else:
-            HIGH: tl.constexpr = W.bits - LOW
-            high = low if HIGH == 0 else _octets(codes + (W.k * LOW + 63) // 64 * 2, step, HIGH, W, BLOCK_K)
-            tile = interleave([_value(low, high, at, LOW, W) * scale for at in (0, 1, 2, 3, 4, 5, 6, 7)])
-        if W.vendor == "amd" and tl.bfloat16 == DTYPE:
-            # Most of these cards round in software. Ties away from zero need one addition, where even ones need four.
-            tile = (tile.to(tl.int32, bitcast=True) + 0x8000 >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+            scales = _scales(starts[1], step, W, BLOCK_K)
+        if tl.int8 == DTYPE:
+            scales *= factors[:, None]
+        tile = weights(words, repeat(scales, BLOCK_K // 4 // scales.shape[1]), W, DTYPE)
+        if W.kind == "table" and not by_nibbles:
+            tile = transpose_runs(tile, 2, 4, 1)
     return tile.to(DTYPE)
 
 
 @triton.jit
 def load_row_scales(pointers: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     scales = tl.load(pointers)
-    if len(W.table) > 4 and W.vendor == "nvidia" and tl.bfloat16 == DTYPE:
-        scales *= BFLOAT16_SHRINK
-    if W.kind == "trellis" and W.vendor == "nvidia" and tl.bfloat16 == DTYPE:
-        scales *= TRELLIS_SHRINK
+    if W.kind != "plain" and W.vendor == "nvidia" and tl.bfloat16 == DTYPE:
+        scales *= TRELLIS_SHRINK if W.kind == "trellis" else BFLOAT16_SHRINK
     return scales
 
 
 @triton.jit
-def rotate_outputs(tile: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Each run of 64 along the rows of a float32 tile."""
-    runs = tl.reshape(tile, [tile.shape[0] * tile.shape[1] // 64, 64])
-    if W.vendor == "none" or tl.float32 == DTYPE:
-        runs = hadamard(runs)
-    else:  # Two MMAs keep 16 bits, and cost less than butterflies across warps.
-        matrix, high = hadamard64_matrix().to(tl.bfloat16, "rtz"), runs.to(tl.bfloat16)
-        runs = tl.dot(high, matrix, tl.dot((runs - high.to(tl.float32)).to(tl.bfloat16), matrix))
-    return tl.reshape(runs, tile.shape)
+def rotate_outputs(tile: tl.tensor, MMAS: tl.constexpr) -> tl.tensor:
+    """Each run of 64 along the rows of a float32 tile. Stacked so, an MMA's results stay in their threads."""
+    rows: tl.constexpr = tile.shape[0]
+    runs: tl.constexpr = tile.shape[1] // 64
+    stacked = tl.reshape(tl.permute(tl.reshape(tile, [rows, runs, 64]), [1, 0, 2]), [runs * rows, 64])
+    return tl.reshape(tl.permute(tl.reshape(hadamard(stacked, MMAS), [runs, rows, 64]), [1, 0, 2]), tile.shape)
 
 
 @triton.jit
@@ -158,22 +142,26 @@ def dequantize_kernel(
     Scales: tl.tensor,  # [B * N, groups]
     RowScales: tl.tensor,  # [B * N]
     OutputBalance: tl.tensor,  # [B * N], or None
+    Factors: tl.tensor,  # [B * N], or None
     Out: tl.tensor,  # [B * N, K]
     rows: tl.tensor,  # B * N
     W: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    """In int8, the rows' scales and the output's rotation are left to the GEMM."""
     steps: tl.constexpr = (W.k + BLOCK_K - 1) // BLOCK_K
     dtype: tl.constexpr = Out.dtype.element_ty
     step = tl.program_id(0) % steps
     out_row = tl.program_id(0) // steps * BLOCK_N + tl.arange(0, BLOCK_N)
     row = tl.minimum(out_row, rows - 1).to(tl.int64)
-    tile = weight_tile(row_starts(Codes, Scales, row, W), step, W, BLOCK_K, dtype).to(tl.float32)
-    tile *= load_row_scales(RowScales + row, W, dtype)[:, None]
-    if OutputBalance is not None:
-        # Butterflies: Triton 3.6 fails to compile an MMA whose second operand is decoded here.
-        tile = tl.trans(rotate_outputs(tl.trans(tile), W, tl.float32))
-        tile *= (1 / tl.load(OutputBalance + row).to(tl.float32))[:, None]
+    factors = tl.load(Factors + row) if tl.int8 == dtype else 1.0
+    tile = weight_tile(row_starts(Codes, Scales, row, W), factors, step, W, BLOCK_K, dtype)
+    if tl.int8 != dtype:
+        tile = tile.to(tl.float32) * load_row_scales(RowScales + row, W, dtype)[:, None]
+        if OutputBalance is not None:
+            # Butterflies: Triton 3.6 fails to compile an MMA whose second operand is decoded here.
+            tile = tl.trans(rotate_outputs(tl.trans(tile), 0))
+            tile *= reciprocal(tl.load(OutputBalance + row))[:, None]
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(Out + row[:, None] * W.k + column, tile.to(dtype), mask=(out_row < rows)[:, None] & (column < W.k))

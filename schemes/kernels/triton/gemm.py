@@ -3,27 +3,10 @@
 import triton
 import triton.language as tl
 
+from .convert import reciprocal
 from .dequant import load_row_scales, rotate_outputs, row_starts, weight_tile
 from .pdl import pdl_wait
-
-
-@triton.jit
-def _mma_order(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """Permutes a tile along K so that each thread of an MMA gets 32 neighbouring columns.
-
-    The MMA deals columns to four threads, RUN at a time. With whole words and groups in one thread,
-    the weights are dequantized where they are used, and never pass through shared memory.
-    """
-    if RUN > 0:
-        rows: tl.constexpr = tile.shape[0]
-        columns: tl.constexpr = tile.shape[1]
-        if RUN == 4:  # One MMA takes the same pair of two runs: let those be neighbours.
-            tile = tl.permute(tl.reshape(tile, [rows, columns // 8, 2, 2, 2]), [0, 1, 3, 2, 4])
-        dealt = tl.permute(tl.reshape(tile, [rows, columns // 128, 4, 32 // RUN, RUN]), [0, 1, 3, 2, 4])
-        if RUN == 8:  # One MMA takes the first and third pair of a run: let those be neighbours.
-            dealt = tl.permute(tl.reshape(dealt, [rows, columns // 8, 2, 2, 2]), [0, 1, 3, 2, 4])
-        tile = tl.reshape(dealt, [rows, columns])
-    return tile
+from .tiles import mma_order
 
 
 @triton.jit
@@ -45,13 +28,72 @@ def _reduce_split_k(
     return acc, last
 
 
+@triton.jit
+def store_outputs(
+    tile: tl.tensor, balance: tl.tensor, Bias: tl.tensor, Out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
+    used: tl.tensor, N: tl.constexpr, MMAS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The epilogue, for a float32 tile [BLOCK_M, BLOCK_N] that has its scales. Without a `balance` none is rotated."""
+    if balance is not None:
+        tile = rotate_outputs(tile, MMAS) * reciprocal(balance)[None, :]
+    if Bias is not None:
+        tile += tl.load(Bias + tl.minimum(out_column, N - 1)).to(tl.float32)[None, :]
+    pointers = Out + out_row.to(tl.int64)[:, None] * N + out_column[None, :]
+    tl.store(pointers, tile.to(Out.dtype.element_ty), mask=used[:, None] & (out_column < N)[None, :])
+
+
+@triton.jit
+def _tile(
+    tensors: tl.tuple, weight_row: tl.tensor, out_row: tl.tensor, out_column: tl.tensor, m: tl.tensor,
+    N: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, W: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT_K: tl.constexpr,
+    RUN: tl.constexpr, ORDERED: tl.constexpr, MMAS: tl.constexpr,
+) -> None:  # fmt: skip
+    X, TokenScales, Codes, Scales, RowScales, OutputBalance, Factors, Bias, Out, Partials, Counters = tensors
+    K: tl.constexpr = W.k
+    dtype: tl.constexpr = X.dtype.element_ty
+    used = (out_row >= 0) & (out_row < m)
+    x_rows = X + (out_row // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
+    starts = row_starts(Codes, Scales, weight_row, W)
+    # Loaded before the main loop, which hides their latency. A tall tile has no registers to spare.
+    early: tl.constexpr = out_row.shape[0] <= 32
+    factors = tl.load(Factors + weight_row) if tl.int8 == dtype else 1.0
+    row_scales = load_row_scales(RowScales + weight_row, W, dtype)
+    if OutputBalance is not None and early:
+        balance = tl.load(OutputBalance + weight_row)
+
+    steps: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    share: tl.constexpr = (steps + SPLIT_K - 1) // SPLIT_K
+    acc = tl.zeros([weight_row.shape[0], out_row.shape[0]], tl.int32 if tl.int8 == dtype else tl.float32)
+    for step in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)):
+        column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(x_rows + column, mask=used[:, None] if K % BLOCK_K == 0 else used[:, None] & (column < K), other=0)
+        w = mma_order(weight_tile(starts, factors, step, W, BLOCK_K, dtype), RUN)
+        # Weights first: the MMA wants that operand's registers interleaved, which dequantizing does for free.
+        acc = tl.dot(w, tl.trans(mma_order(x, 0 if ORDERED else RUN)), acc, "ieee", out_dtype=acc.dtype)
+    result = tl.trans(acc.to(tl.float32) * (row_scales / factors)[:, None])
+
+    last = True
+    if SPLIT_K > 1:
+        result, last = _reduce_split_k(result, Partials, Counters, tl.program_id(0), used, SPLIT_K)
+    if last:
+        if TokenScales is not None:
+            result *= tl.load(TokenScales + out_row // PAIRS_PER_INPUT, mask=used, other=0.0)[:, None]
+        if OutputBalance is None:
+            store_outputs(result, None, Bias, Out, out_row, out_column, used, N, MMAS)
+        else:
+            own = balance if early else tl.load(OutputBalance + weight_row)
+            store_outputs(result, own, Bias, Out, out_row, out_column, used, N, MMAS)
+
+
 @triton.jit(do_not_specialize=["m"])
 def gemm_kernel(
     X: tl.tensor,  # [M / PAIRS_PER_INPUT, K]
+    TokenScales: tl.tensor,  # [M / PAIRS_PER_INPUT] if X is int8, else None
     Codes: tl.tensor,  # [B, N, words]
     Scales: tl.tensor,  # [B, N, groups]
     RowScales: tl.tensor,  # [B, N]
     OutputBalance: tl.tensor,  # [B, N], or None
+    Factors: tl.tensor,  # [B, N], or None
     Bias: tl.tensor,  # [N]
     Out: tl.tensor,  # [M, N]
     Partials: tl.tensor,  # [tiles, SPLIT_K, BLOCK_M, BLOCK_N]
@@ -67,49 +109,39 @@ def gemm_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
-    RUN: tl.constexpr,
+    RUN: tl.constexpr,  # of `mma_order`
+    ORDERED: tl.constexpr,  # whether X is in that order already
+    MMAS: tl.constexpr,  # of `hadamard`
+    PROLOGUE: tl.constexpr,  # whether one ran just before, so that the routes are older
     PDL: tl.constexpr,
 ) -> None:
     """Out = X times the transposed weights. With `Slots`, each M tile has its own expert's weights."""
-    K: tl.constexpr = W.k
     n_tiles: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    tile = tl.program_id(0) // n_tiles
-    dtype: tl.constexpr = X.dtype.element_ty
+    tile, n_tile = tl.program_id(0) // n_tiles, tl.program_id(0) % n_tiles
+    if Slots is None and BLOCK_M >= 128:  # Programs that run together share their weights in L2.
+        tile, n_tile = tl.swizzle2d(tile, n_tile, tl.num_programs(0) // n_tiles, n_tiles, 2048 // BLOCK_M)
     out_row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    out_column = tl.program_id(0) % n_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    out_column = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     weight_row = (out_column if N % BLOCK_N == 0 else tl.minimum(out_column, N - 1)).to(tl.int64)
-    pdl_wait(PDL, N * K <= 1 << 22)
+    early: tl.constexpr = Slots is None or PROLOGUE
+    pdl_wait(0 if early else PDL)
     if Slots is not None:
-        expert = tl.load(TileExperts + tile)
+        expert = tl.load(TileExperts + tile, cache_modifier=".cg")
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)
+        weight_row += tl.maximum(slot, 0).to(tl.int64) * N
+    pdl_wait(PDL if early else 0)
+    tensors = X, TokenScales, Codes, Scales, RowScales, OutputBalance, Factors, Bias, Out, Partials, Counters
+    if Slots is not None:
         if slot < 0:
             return
-        out_row = tl.where(out_row % BLOCK_M == 0, tile, -1) if TilePairs is None else tl.load(TilePairs + out_row)
-        weight_row += slot.to(tl.int64) * N
-    used = (out_row >= 0) & (out_row < m)
-    x_rows = X + (out_row // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
-    starts = row_starts(Codes, Scales, weight_row, W)
-
-    steps: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    share: tl.constexpr = (steps + SPLIT_K - 1) // SPLIT_K
-    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    for step in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)):
-        column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        x_tile = x_rows + column
-        x = tl.load(x_tile, mask=used[:, None] if K % BLOCK_K == 0 else used[:, None] & (column < K), other=0.0)
-        w = weight_tile(starts, step, W, BLOCK_K, dtype)
-        # Weights first: the MMA wants that operand's registers interleaved, which dequantizing does for free.
-        acc = tl.dot(_mma_order(w, RUN), tl.trans(_mma_order(x, RUN)), acc, input_precision="ieee")
-    acc = tl.trans(acc)
-
-    if SPLIT_K > 1:
-        acc, last = _reduce_split_k(acc, Partials, Counters, tl.program_id(0), used, SPLIT_K)
-        if last == 0:
-            return
-    acc *= load_row_scales(RowScales + weight_row, W, dtype)[None, :]
-    if OutputBalance is not None:
-        acc = rotate_outputs(acc, W, dtype) * (1 / tl.load(OutputBalance + weight_row).to(tl.float32))[None, :]
-    if Bias is not None:
-        acc += tl.load(Bias + weight_row).to(tl.float32)[None, :]
-    pointers = Out + out_row.to(tl.int64)[:, None] * N + out_column[None, :]
-    tl.store(pointers, acc.to(Out.dtype.element_ty), mask=used[:, None] & (out_column < N)[None, :])
+        if TilePairs is None:
+            out_row = tl.where(out_row % BLOCK_M == 0, tile, -1)
+        else:
+            first = TilePairs + tile * BLOCK_M
+            # An expert's last tile is often less than half full.
+            if BLOCK_M >= 64 and tl.load(first + BLOCK_M // 2) < 0:
+                few = tl.load(first + tl.arange(0, BLOCK_M // 2))
+                _tile(tensors, weight_row, few, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, 1, RUN, ORDERED, MMAS)
+                return
+            out_row = tl.load(TilePairs + out_row)
+    _tile(tensors, weight_row, out_row, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, SPLIT_K, RUN, ORDERED, MMAS)

@@ -1,11 +1,13 @@
-"""A GEMM's prologue: the experts' activation, then balancing and rotation, in one pass."""
+"""A GEMM's prologue: the experts' activation, balancing, rotation and rounding to int8, in one pass."""
 
 import triton
 import triton.language as tl
 
 from schemes.hadamard.gpu import hadamard
 
+from .convert import nearest_int8, reciprocal
 from .pdl import pdl_wait
+from .tiles import mma_order
 
 
 @triton.jit
@@ -33,29 +35,36 @@ def _gated(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
     return result
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["m"])
 def input_kernel(
     X: tl.tensor,  # [M, K], or gate and up [M, 2K] with a gated activation
     Out: tl.tensor,  # [M, K]
+    TokenScales: tl.tensor,  # [M] if Out is int8, else None
     Balance: tl.tensor,  # [B, K]
     TopkIds: tl.tensor,  # [M]
     Slots: tl.tensor,  # [experts]
+    m: tl.tensor,
     K: tl.constexpr,
     ACT: tl.constexpr,  # an Activation, or None
-    RUNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ROTATION: tl.constexpr,
+    MMAS: tl.constexpr,  # of `hadamard`
+    RUN: tl.constexpr,  # of `mma_order`
     PDL: tl.constexpr,
 ) -> None:
-    """One row a program. With `Slots`, a row is an expert's: it has its own balance, or belongs to another bank."""
-    row = tl.program_id(0).to(tl.int64)
-    column = (tl.program_id(1) * RUNS + tl.arange(0, RUNS))[:, None] * ROTATION + tl.arange(0, ROTATION)[None, :]
-    inside, slot = column < K, 0
-    pdl_wait(PDL, True)
+    """With `Slots`, a row is an expert's: it has its own balance, or belongs to another bank and is left out."""
+    row = (tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    column = (tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
+    used, slot = row < m, 0
     if Slots is not None:
-        expert = tl.load(TopkIds + row)
+        expert = tl.load(TopkIds + row, mask=used, other=-1, cache_modifier=".cg")
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)
-        if slot < 0:
-            return
+        used, slot = slot >= 0, tl.maximum(slot, 0)
+    if Balance is not None:
+        inverse = reciprocal(tl.load(Balance + slot * K + column, mask=column < K, other=1.0))
+    inside = used & (column < K)
+    pdl_wait(PDL)
     if ACT is None:
         x = tl.load(X + row * K + column, mask=inside, other=0.0).to(tl.float32)
     elif ACT.kind == "relu2":
@@ -66,5 +75,10 @@ def input_kernel(
         up = tl.load(X + row * 2 * K + K + column, mask=inside, other=0.0).to(tl.float32)
         x = _gated(gate, up, ACT)
     if Balance is not None:
-        x = hadamard(x / tl.load(Balance + slot * K + column, mask=inside, other=1.0).to(tl.float32))
-    tl.store(Out + row * K + column, x.to(Out.dtype.element_ty), mask=inside)
+        x = tl.reshape(hadamard(tl.reshape(x * inverse, [BLOCK_M * BLOCK_K // ROTATION, ROTATION]), MMAS), x.shape)
+    if TokenScales is not None:
+        scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30) / 127
+        # The sum passes on a NaN or an infinity, which rounding would hide.
+        tl.store(TokenScales + row, scale + tl.sum(x * 0.0, 1, keep_dims=True), mask=used)
+        x = nearest_int8(x * (1 / scale))
+    tl.store(Out + row * K + column, mma_order(x.to(Out.dtype.element_ty), RUN), mask=inside)

@@ -6,6 +6,8 @@ A pair is one token's choice of one expert: an index into the flattened `topk_id
 import triton
 import triton.language as tl
 
+from .pdl import pdl_wait
+
 
 @triton.jit
 def _first_tile(pairs_before: tl.tensor, expert: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
@@ -40,15 +42,16 @@ def route_kernel(
 @triton.jit
 def combine_kernel(
     Results: tl.tensor, TopkWeights: tl.tensor, TopkIds: tl.tensor, Local: tl.tensor, Out: tl.tensor,
-    N: tl.constexpr, TOP_K: tl.constexpr, PADDED_TOP_K: tl.constexpr, BLOCK: tl.constexpr,
+    N: tl.constexpr, TOP_K: tl.constexpr, PADDED_TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Results [pairs, N] to Out [tokens, N]. Experts that another rank holds count for nothing here."""
     token, choice = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TOP_K)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pair = token * TOP_K + choice
-    expert = tl.load(TopkIds + pair, mask=choice < TOP_K, other=-1)
+    expert = tl.load(TopkIds + pair, mask=choice < TOP_K, other=-1, cache_modifier=".cg")
     here = tl.load(Local + expert, mask=expert >= 0, other=-1) >= 0
-    weights = tl.load(TopkWeights + pair, mask=here, other=0.0).to(tl.float32)
+    weights = tl.load(TopkWeights + pair, mask=here, other=0.0, cache_modifier=".cg").to(tl.float32)
+    pdl_wait(PDL)
     results = tl.load(Results + pair[:, None] * N + column, mask=here[:, None] & (column < N)[None, :], other=0.0)
     total = tl.sum(results.to(tl.float32) * weights[:, None], 0)
     tl.store(Out + token * N + column, total.to(Out.dtype.element_ty), mask=column < N)

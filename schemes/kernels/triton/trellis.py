@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .lookup import interleave
+from .convert import low_bytes
+from .tiles import interleave
 
 # Each of a hash's bytes counts 64 times, so the sum's second byte is the value plus 128.
 _TWO_BYTES = """
@@ -21,6 +22,7 @@ _TO_BFLOAT16 = tl.constexpr(
 _TO_FLOAT16 = tl.constexpr(
     f"{{{_TWO_BYTES} mov.b32 offset, 0x64806480; sub.f16x2 a, a, offset; mov.b32 {{$0, $1}}, a;}}"
 )
+_TO_LOW_BYTES = tl.constexpr(f"{{{_TWO_BYTES} mov.b32 {{$0, $1}}, a;}}")
 _TWO_BFLOAT16, _TWO_FLOAT16 = tl.constexpr([tl.bfloat16] * 2), tl.constexpr([tl.float16] * 2)
 TRELLIS_SHRINK = tl.constexpr(64.0)
 
@@ -35,7 +37,7 @@ def ring_starts(Codes: tl.tensor, row: tl.tensor, W: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _zip(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.join(even, odd), [even.shape[0], even.shape[1] * 2])
+    return interleave((even, odd))
 
 
 @triton.jit
@@ -120,18 +122,17 @@ def trellis_tile(
     streams = _streams(rows, next_rows, step, W, BLOCK_K)
     even, odd = _windows(streams, 0, W), _windows(streams, 1, W)
     if W.vendor == "nvidia" and tl.float32 != DTYPE:
-        operands = [
-            even * W.table[1],
-            odd * W.table[1],
-            tl.zeros_like(even) + (192 if tl.bfloat16 == DTYPE else 0x6400C0),
-        ]
+        plus: tl.constexpr = 192 + (0 if tl.bfloat16 == DTYPE else 0x640000 if tl.float16 == DTYPE else 0x8000)
+        operands = [even * W.table[1], odd * W.table[1], tl.zeros_like(even) + plus]
         if tl.bfloat16 == DTYPE:
-            even, odd = tl.inline_asm_elementwise(_TO_BFLOAT16, "=h,=h,r,r,r", operands, _TWO_BFLOAT16, True, 1)
+            tile = interleave(tl.inline_asm_elementwise(_TO_BFLOAT16, "=h,=h,r,r,r", operands, _TWO_BFLOAT16, True, 1))
+        elif tl.float16 == DTYPE:
+            tile = interleave(tl.inline_asm_elementwise(_TO_FLOAT16, "=h,=h,r,r,r", operands, _TWO_FLOAT16, True, 1))
         else:
-            even, odd = tl.inline_asm_elementwise(_TO_FLOAT16, "=h,=h,r,r,r", operands, _TWO_FLOAT16, True, 1)
-        tile = _zip(even, odd)
+            tile = interleave(tl.inline_asm_elementwise(_TO_LOW_BYTES, "=h,=h,r,r,r", operands, _TWO_FLOAT16, True, 1))
+            tile = low_bytes(tile)
     else:
-        tile = (_byte_sums(_zip(even, odd), 2**32 + 3 - 512, W).to(tl.int32, bitcast=True) >> 2).to(tl.float32)
+        tile = _byte_sums(_zip(even, odd), 2**32 + 3 - 512, W).to(tl.int32, bitcast=True) >> 2
         if tl.bfloat16 == DTYPE:  # Nothing is left to round, which AMD's cards would do in software.
-            tile = (tile.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    return tile
+            tile = (tile.to(tl.float32).to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return tile.to(DTYPE)
