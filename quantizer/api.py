@@ -17,6 +17,7 @@ from .core import (
     readable,
     user_errors,
 )
+from .core.arguments import read_activations
 
 
 @user_errors()
@@ -83,6 +84,7 @@ def perplexity(
     dtype: str | None = None,
     record: bool = False,
     progress: bool = False,
+    activations: str = "auto",
 ) -> Perplexity:
     """Perplexity by llama.cpp's protocol and, with a `base`, the KL divergence from it."""
     from .commands import perplexity as job
@@ -90,17 +92,17 @@ def perplexity(
 
     card = job.check_recordable(model) if record else None
     if server is not None and base is None:
-        if device or dtype:
-            log.warning("--device and --dtype have no effect with --server, which runs the model")
+        if device or dtype or activations != "auto":
+            log.warning("--device, --dtype and --activations have no effect with --server, which runs the model")
         result = job.measure_server(server, model, text, chunks, context, progress)
     elif server is None and model is not None:
         names = [name for name in (model, base) if name is not None]
-        tokens, _, passes = job.run_passes(names, text, chunks, context, device, dtype, progress)
+        tokens, _, passes = job.run_passes(names, text, chunks, context, device, dtype, progress, activations)
         result = score(tokens, *passes)
     else:
         raise QuantizeError("pass --model, or --server without --base: a server gives no full distributions")
     if card:
-        job.record(card, result, base, text, context)
+        job.record(card, result, base, text, context, "auto" if server else activations)
     return result
 
 
@@ -146,8 +148,8 @@ def push(folder: str | Path, repo: str, *, private: bool = False, overwrite: boo
 
 
 @user_errors()
-def load(folder: str | Path, **kwargs: Any) -> Any:
+def load(folder: str | Path, *, activations: str = "auto", **kwargs: Any) -> Any:
     """A transformers model, whose weights stay packed on a GPU. It takes the arguments of `from_pretrained`."""
     from .inference.loading import load_model
 
-    return load_model(normalised(lambda model: model)(folder), kwargs)
+    return load_model(normalised(lambda model: model)(folder), kwargs, read_activations(activations) == "int8")

@@ -66,7 +66,9 @@ class Probe:
         if [view.shape for view in views] != [(count, group.columns) for count in rows]:
             return None
         samples = (reader.rows(matrix, 1, 2) for matrix in group.matrices)
-        return views if all(v[1:2].equal(row.to(v.dtype)) for v, row in zip(views, samples, strict=True)) else None
+        # Not exactly equal: a quantized row that is decoded by itself may be rounded differently.
+        alike = ((v[1:2] - row).norm() <= 0.01 * row.norm() for v, row in zip(views, samples, strict=True))
+        return views if all(alike) else None
 
     @contextmanager
     def watching(

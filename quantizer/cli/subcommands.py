@@ -137,6 +137,7 @@ def _scoring_flags(command: Any) -> Any:
 @click.option("--model", metavar="MODEL", help="A source or a quantized checkpoint.")
 @click.option("--base", metavar="MODEL", help="Also measure the KL divergence from this model.")
 @click.option("--server", metavar="URL", help="Measure a running vLLM instead.")
+@click.option("--activations", default="auto", metavar="auto|int8", help="Round as the kernels' int8 path does.")
 @_scoring_flags
 def perplexity(as_json: bool, **flags: Any) -> None:
     """Measure perplexity as llama.cpp does, one layer at a time."""

@@ -19,6 +19,7 @@ from quantizer.tuning.timing import microseconds
 from schemes import Scheme, all_schemes
 from schemes.checks import MOST_ERROR, Case, encoder_fault, kernel_cases
 from schemes.encoding import Statistics, encode
+from schemes.int8 import takes_int8
 from schemes.kernels.device import architecture, uses_triton
 from schemes.kernels.moe import Activation
 from schemes.nn import QuantizedExperts, QuantizedLinear, Rows
@@ -91,7 +92,7 @@ def _checked(scheme: Scheme, case: Case, speed: Callable[[], float] | None = Non
     return Check(scheme.name, name, None, speed() if speed else None)
 
 
-def _linear(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
+def _linear(scheme: Scheme, device: torch.device, dtype: torch.dtype, int8: bool = False) -> Iterator[Check]:
     rows, columns = _GPU_SHAPE if device.type == "cuda" else _SMALL_SHAPE
     with device:
         module = QuantizedLinear(scheme, columns, rows)
@@ -105,9 +106,15 @@ def _linear(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> Iterato
         ours, theirs = microseconds([partial(module, x)] * 3, [partial(F.linear, x, plain)] * 3, repeats=3)
         return theirs / ours
 
-    timed = (partial(speed, tokens) for tokens in _TOKENS if device.type == "cuda")
-    for case in kernel_cases(module, dtype, _TOKENS, scheme.has_independent_rows):
+    counts = _TOKENS[-1:] if int8 else _TOKENS
+    timed = (partial(speed, tokens) for tokens in counts if device.type == "cuda")
+    for case in kernel_cases(module, dtype, counts, scheme.has_independent_rows and not int8, int8=int8):
         yield _checked(scheme, case, next(timed, None))
+
+
+def _int8(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
+    for check in _linear(scheme, device, dtype, int8=True):
+        yield check._replace(name=f"{check.name}, int8")
 
 
 def _experts(scheme: Scheme, device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
@@ -149,7 +156,7 @@ def run(model: str | Path | None = None, device: str | None = None) -> Diagnosis
     with torch.cuda.device(where if on_gpu else -1):
         for scheme in progress_bar(needed, desc="schemes", leave=False):
             checks += _guarded(scheme, "encoder", partial(_encoders, scheme, where))
-            for name, kernel in (("linear", _linear), ("experts", _experts)):
+            for name, kernel in (("linear", _linear), *[("linear", _int8)] * takes_int8(scheme), ("experts", _experts)):
                 if name in needed[scheme] and scheme.has_kernels and uses_triton(where):
                     checks += _guarded(scheme, name, partial(kernel, scheme, where, dtype))
     card = f"{device_kind(str(where))} ({architecture(where).name})" if on_gpu else f"CPU ({platform.machine()})"

@@ -15,6 +15,8 @@ from quantizer.layerwise import Runner, choose_dtype, has_tokenizer, text_chunks
 from quantizer.publishing.card import with_perplexity
 from quantizer.verification import require_intact
 
+from .int8_runner import Int8Runner
+
 
 def _chunks(store: Store, text: str | Path | None, context: int, count: int | None) -> Tensor:
     chunks = text_chunks(store, text, context, count)
@@ -31,8 +33,9 @@ def run_passes(
     device: str | None,
     dtype: str | None,
     progress: bool,
+    activations: str = "auto",
 ) -> tuple[Tensor, list[Checkpoint], list[Pass]]:
-    """The base, if there is one, is the last."""
+    """The base, if there is one, is the last. `activations` are those of the first."""
     checkpoints = [open_checkpoint(name) for name in names]
     for checkpoint in checkpoints:
         require_intact(checkpoint)
@@ -42,7 +45,8 @@ def run_passes(
     chunks = _chunks(next(filter(has_tokenizer, stores), stores[0]), text, context, count)
     where = one_device(device)
     precision = choose_dtype(checkpoints[0], where, dtype)
-    runners = [Runner(checkpoint, where, precision, progress) for checkpoint in checkpoints]
+    kinds = [Int8Runner if activations == "int8" else Runner, *[Runner] * (len(names) - 1)]
+    runners = [kind(own, where, precision, progress) for kind, own in zip(kinds, checkpoints, strict=True)]
     for name, runner in zip(names, runners, strict=True):
         if runner.vocabulary != runners[-1].vocabulary:
             raise QuantizeError(
@@ -77,7 +81,14 @@ def _as_code(path: str | Path) -> str:
     return f"`{' '.join(readable(Path(os.path.abspath(path)).name).replace('`', '').split())}`"
 
 
-def record(card: Path, result: Perplexity, base: str | Path | None, text: str | Path | None, context: int) -> None:
+def record(
+    card: Path,
+    result: Perplexity,
+    base: str | Path | None,
+    text: str | Path | None,
+    context: int,
+    activations: str = "auto",
+) -> None:
     name = "WikiText-2 raw" if text is None else _as_code(text)
     sentence = f"{result.perplexity:.4f} ± {result.perplexity_error:.4f}"
     if base is not None:
@@ -88,6 +99,7 @@ def record(card: Path, result: Perplexity, base: str | Path | None, text: str | 
             f"{result.kl_error:.4f} and the same top token {result.same_top:.1%} of the time,"
         )
     sentence += f" on {result.chunks} chunks of {context} tokens of {name}, by llama.cpp's protocol."
+    sentence += " The activations were rounded to int8." if activations == "int8" else ""
     # Its owner may have saved the card in another encoding, and those bytes stay.
     before = card.read_text("utf-8", "surrogateescape") if card.exists() else ""
     write_durably(card, with_perplexity(before, sentence).encode(errors="surrogateescape"))

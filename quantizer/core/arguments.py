@@ -103,6 +103,11 @@ def _word(kind: str, choices: tuple[str, ...], value: Any) -> str:
     return word
 
 
+def read_activations(value: Any) -> str:
+    """`auto` is the model's own dtype."""
+    return "auto" if value is None else _word("activations", ("auto", "int8"), value)
+
+
 def _several(value: Any) -> list[Any]:
     """A string is one item, not its characters."""
     return [value] if isinstance(value, str) else list(value.tolist() if hasattr(value, "tolist") else value)
@@ -157,6 +162,7 @@ _KINDS: list[tuple[Callable[[Any], Any], str, str]] = [
     (_device, "a device, like cpu or cuda:0", "device"),
     (partial(_word, "importance", ("auto", "weights", "off")), "", "importance"),
     (partial(_word, "dtype", ("bfloat16", "float16", "float32")), "", "dtype"),
+    (read_activations, "", "activations"),
     (partial(_word, "--kv-dtype", tuple(KV_BYTES)), "", "kv_dtype"),
     (partial(validate, bool), "True or False", "calibrate quick text_only expert_parallel gpu_streaming"),
     (partial(validate, bool), "True or False", "overwrite private progress record"),

@@ -22,8 +22,8 @@ _METHOD = "nibblewise.load"  # Not the checkpoint's own, which a plain `from_pre
 
 
 class Packing(QuantizationConfigMixin):
-    def __init__(self, modules: Mapping[str, Dense | Routed], reader: Reader, dtype: torch.dtype) -> None:
-        self.quant_method, self.modules, self.reader, self.dtype = _METHOD, modules, reader, dtype
+    def __init__(self, modules: Mapping[str, Dense | Routed], reader: Reader, dtype: torch.dtype, int8: bool) -> None:
+        self.quant_method, self.modules, self.reader, self.dtype, self.int8 = _METHOD, modules, reader, dtype, int8
 
     def __deepcopy__(self, _: object) -> "Packing":
         return self
@@ -83,7 +83,9 @@ class Packer(HfQuantizer):
                 raise QuantizeError(f"device_map offloads {path}, but packed weights must lie on a GPU")
             with torch.cuda.device(like.device if like.is_cuda else -1):
                 if (owner, like.device) not in built:
-                    built[owner, like.device] = packing.modules[owner].build(packing.reader, packing.dtype, like.device)
+                    int8 = packing.int8 and module not in (model.get_input_embeddings(), model.get_output_embeddings())
+                    own = packing.modules[owner]
+                    built[owner, like.device] = own.build(packing.reader, packing.dtype, like.device, int8)
             install(module, built[owner, like.device], like.to(packing.dtype))
         if any(path != owner for path, owner in self._owners.items()):  # There is no weight left to tie again.
             model.tie_weights = lambda *_, **__: None

@@ -16,6 +16,7 @@ from quantizer.checkpoint.hub_calls import hub_call
 from quantizer.core import QuantizeError, log, some
 from quantizer.model import empty_model, model_class, plain_tensors, routes
 from quantizer.verification import require_intact
+from schemes.int8 import NO_SCHEME, takes_int8
 from schemes.kernels.device import uses_triton
 
 from .packing import packed_modules
@@ -67,7 +68,7 @@ def _plain(checkpoint: Checkpoint, tensors: Mapping[str, Restored], dtype: torch
     return found
 
 
-def load_model(model: str | Path, kwargs: dict[str, Any]) -> Any:
+def load_model(model: str | Path, kwargs: dict[str, Any], int8: bool = False) -> Any:
     folder = local_folder(model, kwargs)
     require_intact(checkpoint := open_checkpoint(folder))
     for note in checkpoint.notes:
@@ -84,11 +85,15 @@ def load_model(model: str | Path, kwargs: dict[str, Any]) -> Any:
     state = empty.state_dict()
     # Draft layers and the like have no place in the model.
     tensors = {name: tensors[name] for name, route in routes(empty, tensors).items() if route.key in state}
-    weights = {}
-    if _on_kernels(kwargs.get("device_map")) and (modules := packed_modules(checkpoint, empty, tensors)):
+    weights, on_kernels = {}, _on_kernels(kwargs.get("device_map"))
+    if int8 and not (
+        on_kernels and any(takes_int8(s) for t in checkpoint.tensors.values() if (s := t.encoding.scheme))
+    ):
+        log.warning(f"activations='int8' has no effect: {NO_SCHEME}, on a GPU")
+    if on_kernels and (modules := packed_modules(checkpoint, empty, tensors)):
         from .hook import Packing
 
-        kwargs["quantization_config"] = packing = Packing(modules, Reader(checkpoint.paths()), dtype)
+        kwargs["quantization_config"] = packing = Packing(modules, Reader(checkpoint.paths()), dtype, int8)
         weights, packed = packing.placeholders(), {name for own in modules.values() for name in own.names}
         tensors = {name: restored for name, restored in tensors.items() if name not in packed}
         if decoded := [name for name, restored in tensors.items() if not all(t.is_plain for t in restored.tensors)]:

@@ -11,13 +11,14 @@ from quantizer.checkpoint import Checkpoint, Matrix, Reader, Restored
 from quantizer.model import Group, read_model, routes
 from schemes import Scheme
 from schemes.checks import repack_checked
+from schemes.int8 import LEAST_TOKENS
 from schemes.kernels.moe import Activation
 from schemes.nn import QuantizedExperts, QuantizedLinear, Rows
 
 from .modules import activation_of
 
 
-def _stored(matrix: Matrix, reader: Reader) -> Mapping[str, torch.Tensor]:
+def stored(matrix: Matrix, reader: Reader) -> Mapping[str, torch.Tensor]:
     reader.release()
     parts, _ = matrix.stored_rows(0, matrix.rows)
     return matrix.encoding.as_scheme(dict(zip(parts, reader.hosts(list(parts.values())), strict=True)))
@@ -35,13 +36,13 @@ class Dense(NamedTuple):
     def nbytes(self) -> int:
         return self.scheme.nbytes(self.matrix.rows, self.matrix.columns)
 
-    def build(self, reader: Reader, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    def build(self, reader: Reader, dtype: torch.dtype, device: torch.device, int8: bool) -> nn.Module:
         rows, columns = shape = self.matrix.rows, self.matrix.columns
         with device:
             module = QuantizedLinear(self.scheme, columns, rows)
-        for suffix, tensor in _stored(self.matrix, reader).items():
+        for suffix, tensor in stored(self.matrix, reader).items():
             module.bank.load(0, suffix, tensor, shape, [Rows(0, 0, rows)])
-        repack_checked(module, dtype, (1,), self.is_embedding)
+        repack_checked(module, dtype, (1, LEAST_TOKENS) if int8 else (1,), self.is_embedding, int8=int8)
         return module
 
 
@@ -55,7 +56,7 @@ class Routed(NamedTuple):
     def nbytes(self) -> int:
         return sum(group.bytes_in(group.source_scheme) for group in self.groups)
 
-    def build(self, reader: Reader, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    def build(self, reader: Reader, dtype: torch.dtype, device: torch.device, int8: bool) -> nn.Module:
         members = {
             (target.expert or 0, str(target.rule.part)): (matrix, group.source_scheme)
             for group in self.groups
@@ -66,10 +67,10 @@ class Routed(NamedTuple):
         with device:
             module = QuantizedExperts(schemes, local, down.rows, down.columns, self.activation, dtype)
         for place, (matrix, scheme) in members.items():
-            tensors = _stored(matrix, reader) if scheme else {"weight": reader.rows(matrix, 0, matrix.rows)}
+            tensors = stored(matrix, reader) if scheme else {"weight": reader.rows(matrix, 0, matrix.rows)}
             for suffix, tensor in tensors.items():
                 module.load(*place, suffix, tensor)
-        repack_checked(module, dtype, (1,), top_k=self.top_k)
+        repack_checked(module, dtype, (1,), top_k=self.top_k, int8=int8)
         return module
 
 

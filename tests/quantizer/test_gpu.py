@@ -1,8 +1,11 @@
 """The jobs on a real GPU."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
+import quantizer
 from quantizer import Options, perplexity, quantize, verify
 from schemes import all_schemes
 from tests.support.checkpoints import contents, decoder, in_fp8, refused, write
@@ -81,3 +84,17 @@ def test_ldlq_on_experts_agrees_with_the_cpus(tmp_path, scheme):
     )
     assert there.relative_mse == pytest.approx(here.relative_mse, rel=0.03)
     assert verify(there.output, source).problems == ()
+
+
+@pytest.mark.parametrize("architecture", ["Qwen3ForCausalLM", "Qwen3MoeForCausalLM"])
+@pytest.mark.parametrize("recipe", ["rfa_s", "tcq3_s"])
+def test_calibration_gains_as_much_as_on_the_cpu(tmp_path, caplog, architecture, recipe):
+    sizes = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"moe_intermediate_size": 128} if "Moe" in architecture else {}
+    source, text = with_tokenizer(tiny(tmp_path / "source", architecture, **sizes)), tmp_path / "text"
+    text.write_text((Path(quantizer.__path__[0]) / "calibration/sample/prose.txt").read_text()[-3000:])
+    variants = Options(calibrate=True, device="cuda"), Options(calibrate=True, device="cpu"), Options(device="cuda")
+    outputs = [quantize(source, recipe, tmp_path / str(n), options=own).output for n, own in enumerate(variants)]
+    there, here, without = (perplexity(output, source, text=text, device="cpu").kl for output in outputs)
+    assert there < 0.2 * without and there == pytest.approx(here, rel=0.3)
+    assert "no gradients" not in caplog.text and verify(outputs[0], source).problems == ()

@@ -11,7 +11,7 @@ import torch
 import quantizer
 from quantizer import Options, QuantizeError, dequantize, quantize
 from schemes import all_schemes
-from schemes.nn import Bank
+from schemes.nn import Bank, QuantizedExperts, QuantizedLinear, banks_of
 from scripts.tiny_models import tiny_model
 from tests.support import sampled
 from tests.support.checkpoints import refused, relative_error, rewrite, succeeds
@@ -50,6 +50,26 @@ def test_every_scheme_in_linear_layers_and_experts(tmp_path, out, packed, part):
     )
     quantize(source, "rfa", out, options=Options(set=chosen))
     assert check(out) == (set(names) if packed else set())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [scheme.name for scheme in all_schemes()])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-8), (torch.bfloat16, 2e-3)], ids=str)
+def test_each_scheme_on_a_gpu(tmp_path, out, scheme, dtype, tolerance):
+    """A dense layer and one of experts. Every token takes both experts, so that rounding cannot change its choice."""
+    sizes = {"num_hidden_layers": 2, "moe_intermediate_size": 128, "num_experts": 2}
+    source = tiny(tmp_path / "source", "Qwen3MoeForCausalLM", **SMALL, **sizes)
+    quantize(source, scheme, out, options=Options(set={"attention": "same"}, importance="weights"))
+    ours = quantizer.load(out, dtype=dtype)
+    expected = in_transformers(dequantize(out, tmp_path / "plain", dtype="float32"))
+    for kind in (QuantizedLinear, QuantizedExperts):
+        banks = [bank for module in ours.modules() if isinstance(module, kind) for bank in banks_of(module)]
+        assert {(bank.scheme.name, next(bank.parameters()).device.type) for bank in banks} == {(scheme, DEVICE.type)}
+    for tokens in (1, 16, 192):
+        ids = torch.randint(3, 200, (1, tokens))
+        with torch.no_grad():
+            found = ours(input_ids=ids.to(DEVICE)).logits.cpu()
+            assert relative_error(found, expected(input_ids=ids).logits) < tolerance
 
 
 @pytest.mark.parametrize(

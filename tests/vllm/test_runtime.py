@@ -61,8 +61,23 @@ def test_lora_works_on_linear_layers_and_is_refused_on_experts(vllm, tmp_path, o
     assert vllm.gaps(out, {"ADAPTER": str(adapter)}, reference, lora_target_modules=targets, **engine).max() < 1e-3
 
 
-def test_a_wrong_kernel_stops_the_server_at_its_start(vllm, tmp_path, out):
+@pytest.fixture(scope="module")
+def interpreted(vllm, tmp_path_factory):
+    """With the kernels, in Triton's interpreter."""
+    with closing(Vllm(tmp_path_factory.mktemp("interpreted"), TRITON_INTERPRET="1")) as server:
+        yield server
+
+
+def test_a_wrong_kernel_stops_the_server_at_its_start(interpreted, tmp_path, out):
     quantize(tiny(tmp_path / "source", "Qwen3ForCausalLM", num_hidden_layers=1), "rfa", out)
-    with closing(Vllm(out.parent, TRITON_INTERPRET="1")) as interpreted:
-        error = interpreted.ask("log_probabilities", out, {"SPOIL_KERNEL": "1"})["error"]
+    error = interpreted.ask("log_probabilities", out, {"SPOIL_KERNEL": "1"})["error"]
     assert "the kernel for rfa (linear, M=1) is wrong" in error
+
+
+def test_int8_activations_are_the_users_choice(interpreted, tmp_path, out):
+    sizes = {"moe_intermediate_size": 64, "num_experts": 2, "num_experts_per_tok": 2, "mlp_only_layers": []}
+    quantize(tiny(tmp_path / "source", "Qwen3MoeForCausalLM", num_hidden_layers=1, **sizes), "rfa_rot", out)
+    gaps = interpreted.gaps(out, additional_config={"nibblewise_activations": "int8"})
+    assert 1e-3 < gaps[:-8].max() < 0.1  # The prompt's are rounded.
+    refusal = interpreted.ask("log_probabilities", out, additional_config={"nibblewise_activations": "fp8"})
+    assert "choose auto, int8" in refusal["error"]

@@ -14,13 +14,17 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from quantizer.core import log
 from quantizer.formats import PLUGIN_METHOD, TUNING, read_plugin_config, tuned_for_this_card
 from schemes.builtin import FP8_BLOCK
+from schemes.int8 import NO_SCHEME
 from schemes.kernels.configs import use_tuned
+from schemes.kernels.device import uses_triton
 
 from . import native_fp8, tables
 from .experts import PackedExpertsMethod
 from .linear import PackedLinearMethod
+from .loading import ACTIVATIONS_KEY, wants_int8
 from .served import Served
 
 # It changes the compiled graph, and these variables are in the key of vLLM's compile cache.
@@ -32,7 +36,7 @@ class NibblewiseConfig(QuantizationConfig):
     def __init__(self, raw: dict[str, Any]) -> None:
         super().__init__()
         self._served = Served(read_plugin_config(raw))
-        self._looked_for_tuning = False
+        self._started = False
         self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -65,7 +69,7 @@ class NibblewiseConfig(QuantizationConfig):
         return cls(config)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
-        self._load_tuning()
+        self._start_worker()
         if isinstance(layer, RoutedExperts):
             if not (schemes := self._served.experts(prefix)):
                 return None
@@ -86,10 +90,12 @@ class NibblewiseConfig(QuantizationConfig):
             return native_fp8.CountedFp8Linear(self._served)
         return PackedLinearMethod(scheme, self._served)
 
-    def _load_tuning(self) -> None:
-        """In the worker, which knows its card."""
-        if not self._looked_for_tuning:
-            self._looked_for_tuning = True
+    def _start_worker(self) -> None:
+        """Only a worker knows its card."""
+        if not self._started:
+            self._started = True
             model = get_current_vllm_config().model_config
             if raw := get_hf_file_to_dict(TUNING, model.model, model.revision):
                 use_tuned(tuned_for_this_card(raw))
+            if wants_int8() and not (uses_triton(torch.get_default_device()) and self._served.takes_int8):
+                log.warning(f"{ACTIVATIONS_KEY} has no effect: {NO_SCHEME}, on a GPU")

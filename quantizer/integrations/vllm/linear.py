@@ -109,7 +109,7 @@ class PackedLinearMethod(LinearMethodBase):
         layer.register_buffer(
             "weight_packed", torch.empty(0, dtype=torch.int32, device=self._intake.module.bank.device), persistent=False
         )
-        self._intake.close()
+        self._intake.close(bias=getattr(layer, "bias", None))
         for seen in (self._shards, self._arrived, self._rows):
             seen.clear()
 

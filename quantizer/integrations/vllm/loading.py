@@ -10,17 +10,26 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.utils import set_weight_attrs
 
 from quantizer.core import QuantizeError, user_errors
+from quantizer.core.arguments import read_activations
 from schemes import Scheme, SchemeError
 from schemes.checks import repack_checked
 from schemes.errors import BadTensor
 from schemes.nn import QuantizedExperts, QuantizedLinear, banks_of
+from schemes.warmup import warm_up
 
+ACTIVATIONS_KEY = "nibblewise_activations"
 _REMEDY = "run `quantize verify` on the folder, then download or quantize it again"
 Module = TypeVar("Module", QuantizedLinear, QuantizedExperts)
 
 
 def loads_real_weights() -> bool:
     return bool(get_current_vllm_config().load_config.load_format != "dummy")
+
+
+def wants_int8() -> bool:
+    """vLLM has its additional config in the key of its compile cache."""
+    settings = get_current_vllm_config().additional_config
+    return isinstance(settings, dict) and read_activations(settings.get(ACTIVATIONS_KEY)) == "int8"
 
 
 def missing(module: str, what: Iterable[object]) -> QuantizeError:
@@ -67,7 +76,11 @@ def add_placeholder(layer: Any, name: str, dtype: torch.dtype, loader: Callable[
 class Intake(Generic[Module]):
     """The first load fills the module that serves. A reload fills a new one, and copies that over the first."""
 
-    def __init__(self, build: Callable[[], Module], dtype: torch.dtype, real: bool) -> None:
+    def __init__(self, build: Callable[[], Module], dtype: torch.dtype, real: bool, layer: bool = True) -> None:
+        """A table is no `layer`: it sees few tokens, and keeps its activations."""
+        scheduler = get_current_vllm_config().scheduler_config
+        self._most_tokens = scheduler.max_num_batched_tokens if layer else scheduler.max_num_seqs
+        self._int8 = layer and wants_int8()
         self._build: Callable[[], Module] = build
         self._device, self._dtype, self.real = torch.get_default_device(), dtype, real
         self._open: Module | None = None
@@ -89,10 +102,15 @@ class Intake(Generic[Module]):
                 self._open = self._build()
         return self._open
 
-    def close(self, **checks: Any) -> None:
+    def close(self, top_k: int = 0, bias: Tensor | None = None, **checks: Any) -> None:
         module, self._open = self.module, None
-        with user_errors():
-            repack_checked(module, self._dtype, **checks) if self.real else module.repack()
+        if self.real:
+            with user_errors():
+                repack_checked(module, self._dtype, top_k=top_k, int8=self._int8, **checks)
+        else:
+            module.repack(self._int8)
+        # Some models add the bias later, or on one rank only.
+        warm_up(module, self._dtype, self._most_tokens, top_k, (None,) if bias is None else (None, bias))
         for name, old in self._serving.items():
             old.data.copy_(module.get_parameter(name))  # CUDA graphs hold these addresses.
         self._serving = self._serving or dict(module.named_parameters())

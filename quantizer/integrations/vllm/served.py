@@ -8,6 +8,7 @@ from model_registry import ANY_BLOCK, Locator
 from quantizer.core import QuantizeError, some
 from quantizer.formats import PluginConfig
 from schemes import Scheme
+from schemes.int8 import takes_int8
 
 Layer = tuple[str | None, int]
 _EXPERTS = "experts"
@@ -65,6 +66,10 @@ class Served:
     @property
     def has_tables(self) -> bool:
         return bool(self._config.server.tables)
+
+    @property
+    def takes_int8(self) -> bool:
+        return any(map(takes_int8, self._config.modules.values()))
 
     def table(self, role: str, prefix: str, shape: tuple[int, int], in_draft: bool) -> Scheme | None:
         """By its shape, since many models give it no name."""

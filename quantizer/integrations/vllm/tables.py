@@ -51,7 +51,8 @@ class PackedTableMethod(QuantizeMethodBase):
     ) -> None:
         # A draft may load nothing, and borrow the model's own afterwards.
         real = loading.loads_real_weights() and not builds_a_draft()
-        layer.intake = loading.Intake(partial(QuantizedLinear, self._scheme, columns, sum(rows)), params_dtype, real)
+        build = partial(QuantizedLinear, self._scheme, columns, sum(rows))
+        layer.intake = loading.Intake(build, params_dtype, real, layer=False)
         layer.quantized, layer.arrived = layer.intake.module, set()
         for suffix, tensor in layer.quantized.bank.staged.items():
             name = plugin_suffix(self._scheme, suffix)
