@@ -19,6 +19,7 @@ import torch
 
 from quantizer import Options, quantize
 from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from quantizer.commands.int8_runner import Int8Runner
 from quantizer.core.devices import parse_devices
 from quantizer.evaluation.scoring import Pass, run_pass, score
 from quantizer.layerwise.runner import Runner
@@ -44,15 +45,16 @@ class Bench:
         self._chunks = text_chunks(self._source.store, text, 512, None)
         self._bases: dict[str, Pass] = {}
 
-    def _pass(self, checkpoint: Checkpoint, chunks: str) -> Pass:
-        return run_pass(Runner(checkpoint, self._device, torch.float32, False), self._chunks[CHUNKS[chunks]])
+    def _pass(self, checkpoint: Checkpoint, chunks: str, runner: type[Runner] = Runner) -> Pass:
+        return run_pass(runner(checkpoint, self._device, torch.float32, False), self._chunks[CHUNKS[chunks]])
 
     def measure(self, run: Run) -> dict[str, float]:
-        output, chunks = self._folder / "output", "spread" if run.table == "spread" else "first"
+        output, chunks = self._folder / "output", "spread" if run.table in ("spread", "int8") else "first"
         bits = self._peers.write(run.name, output) if run.name in PEERS else self._ours(run, output)
         if chunks not in self._bases:
             self._bases[chunks] = self._pass(self._source, chunks)
-        result = score(self._chunks[CHUNKS[chunks]], self._pass(open_checkpoint(output), chunks), self._bases[chunks])
+        own = self._pass(open_checkpoint(output), chunks, Int8Runner if run.table == "int8" else Runner)
+        result = score(self._chunks[CHUNKS[chunks]], own, self._bases[chunks])
         shutil.rmtree(output)
         return {"bits": round(bits, 2), "kl": round(result.kl or 0, 6), "error": round(result.kl_error or 0, 6)}
 

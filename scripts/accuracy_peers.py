@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -55,7 +56,7 @@ class Peers:
         tool, kind, *imatrix = name.split()
         if tool == "llama.cpp":
             assert self.llama_cpp is not None, "pass --llama-cpp"
-            ggml, importance = Ggml(self.llama_cpp, kind), self._imatrix() if imatrix else {}
+            ggml, importance = Ggml(self.llama_cpp, kind), self._imatrix if imatrix else {}
             self._replace(
                 output, lambda matrix, weights: ggml.round_trip(weights, importance[matrix.name] if imatrix else None)
             )
@@ -76,6 +77,7 @@ class Peers:
     def _matrices(self) -> list[Matrix]:
         return [m for group in read_model(self.source).groups for m, t in group.members if t.role in self.roles]
 
+    @cached_property
     def _imatrix(self) -> dict[str, Tensor]:
         runner, groups = (
             Runner(self.source, self.device, torch.float32, False),

@@ -44,6 +44,14 @@ def _importance_table(figures: Figures) -> str:
     return "\n".join(lines)
 
 
+def _int8_table(figures: Figures) -> str:
+    lines = ["| | " + " | ".join(f"{model}: 16-bit | int8" for model in MODELS) + " |", "|---" * 5 + "|"]
+    for name in _rows(figures, "int8"):
+        keys = [f"{model}/{table}/{name}" for model in MODELS for table in ("spread", "int8")]
+        lines.append(f"| {name} | {' | '.join(_cell(figures, key) if key in figures else '' for key in keys)} |")
+    return "\n".join(lines)
+
+
 def _short(name: str) -> str:
     """Without what the legend or the axis already says."""
     name = re.sub(r"--target-bits \S+", "mixed", name.removesuffix(" --calibrate"))
@@ -99,7 +107,7 @@ def write_report(figures: Figures, docs: Path) -> None:
     page = docs / "accuracy.md"
     text = page.read_text(encoding="utf-8")
     tables = {table: _table(figures, table) for table in ("spread", "default", "quick", "allocation")}
-    for name, table in {**tables, "importance": _importance_table(figures)}.items():
+    for name, table in {**tables, "importance": _importance_table(figures), "int8": _int8_table(figures)}.items():
         before, mark, rest = text.partition(f"<!-- {name} -->\n")
         text = f"{before}{mark}{table}\n{rest[rest.index('<!-- end -->') :]}"
     page.write_text(text, encoding="utf-8")

@@ -34,6 +34,8 @@ def runs(model: str, statistics: Path, reuses: bool) -> Iterator[Run]:
         yield from (Run("spread", peer) for peer in IMATRIX_PEERS)
     for bits in (2.57, 3.57):
         yield Run("spread", f"--target-bits {bits} --calibrate", None, replace(calibrated, target_bits=bits))
+    for name in ("rfa_rot", "tcq4"):
+        yield Run("int8", name, name)
     for name in ("rfa_rot", "mxfp4", "nvfp4"):
         yield Run("quick", name, name, replace(calibrated, quick=True))
     for scheme in all_schemes():

@@ -1,31 +1,31 @@
-"""Times the serving kernels on a GPU, each beside its peers in the same run. docs/performance.md has the method.
+"""Times the serving kernels on a GPU, each beside bfloat16 in the same run. docs/performance.md has the method.
 
-python -m scripts.bench_kernels [large] [shapes] [experts]
+python -m scripts.bench_kernels [large] [experts] [shapes] [--scheme NAME]... [--tune]
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+import multiprocessing
+import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import click
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
+from quantizer.core.devices import cpu_count
 from quantizer.tuning.search import tune_shape
 from quantizer.tuning.shapes import Shape
-from quantizer.tuning.timing import CACHE_BYTES, matrices_in, microseconds, random_packed
-from schemes import get_scheme
-from schemes.kernels import ops
+from quantizer.tuning.timing import microseconds
+from schemes import all_schemes, get_scheme
+from schemes.int8 import LEAST_TOKENS, takes_int8
 from schemes.kernels.configs import use_tuned
-from schemes.kernels.moe import Activation, Experts
-from schemes.kernels.repack import prepare
 
-from .generated import EXPERTS, HIDDEN, INNER, TOP
+from .bench_sides import BASELINE, EXPERT_SIZES, GPU, HUMMING, INT8, Side, expert_side, linear_side
+from .generated import EXPERTS, TOP
 
-GPU = torch.device("cuda")
 LARGE = 16384, 8192
-SCHEMES = "mxfp4_16", "rfa", "rfa_rot", "tcq2", "tcq3", "tcq4", "tcq5"
 # N, K, and which of the two tensor parallelism cuts.
 SHAPES = {
     "M2.7": [(8192, 3072, 0), (3072, 6144, 1)],
@@ -39,142 +39,97 @@ SHAPES = {
     ],
     "Qwen3.6-27B": [(14336, 5120, 0), (16384, 5120, 0), (5120, 6144, 1), (34816, 5120, 0), (5120, 17408, 1)],
 }
-Calls = list[Callable[[], object]]
-Side = Callable[[Tensor], Calls]
+REAL_SIZES = [
+    (n // tp, k) if cut == 0 else (n, k // tp) for own in SHAPES.values() for tp in (1, 4, 8) for n, k, cut in own
+]
+TOKENS = {"large": (1, 16, 64, 2048), "experts": (1, 16, 128, 2048), "shapes": (1, 16, 64, 256, 1024, 4096)}
+SAMPLES = {"experts": ("rfi2", "tcq2", "tcq3", "tcq4", "int4", "rfa_rot", "rfi6"), "shapes": ("tcq4", "rfa_rot")}
 
 
-def _copies(n: int, k: int, bits: float) -> int:
-    return min(128, max(2, int(CACHE_BYTES * 8 / (n * k * bits)) + 1))
+class Case(NamedTuple):
+    name: str
+    size: tuple[int, int] | None  # None for the MoE layer
+    tokens: tuple[int, ...]
 
 
-def _random(*shape: int) -> Tensor:
-    return torch.randn(*shape, device=GPU, dtype=torch.bfloat16)
+def _cases(part: str, schemes: Sequence[str]) -> list[Case]:
+    names = list(schemes or SAMPLES.get(part) or [scheme.name for scheme in all_schemes()])
+    sides = dict.fromkeys(names, TOKENS[part])
+    many = tuple(count for count in TOKENS[part] if count >= LEAST_TOKENS)
+    sides |= {name + INT8: many for name in names if takes_int8(get_scheme(name))}
+    if part == "large" and not schemes and find_spec("humming"):
+        sides |= {f"{HUMMING}uint{bits}": TOKENS[part] for bits in (2, 3, 4, 5, 6, 8)}
+    sizes: Sequence[tuple[int, int] | None] = REAL_SIZES if part == "shapes" else [LARGE if part == "large" else None]
+    return [Case(name, size, tokens) for size in sizes for name, tokens in sides.items()]
 
 
-def bfloat16(n: int, k: int) -> Side:
-    weights = [_random(n, k) * 0.02 for _ in range(_copies(n, k, 16))]
-    return lambda x: [partial(F.linear, x, weight) for weight in weights * (1 + 8 // len(weights))]
+@lru_cache(maxsize=2)  # the baseline, and the side beside it
+def _side(name: str, size: tuple[int, int] | None) -> Side:
+    return linear_side(name, *size) if size else expert_side(name)
 
 
-def ours(name: str, n: int, k: int) -> Side:
-    scheme = get_scheme(name)
-    matrices = matrices_in(random_packed(scheme, _copies(n, k, scheme.nominal_bits), n, k, GPU))
-    counters = ops.split_k_counters(GPU)
-    return lambda x: [partial(ops.linear, x, packed, None, counters) for packed in matrices * (1 + 8 // len(matrices))]
+def _compile(case: Case) -> None:
+    side = _side.__wrapped__(case.name, case.size)
+    for count in case.tokens:
+        side(count)[0]()
+    del side
+    torch.cuda.empty_cache()
 
 
-def torch_int4(n: int, k: int) -> Side:
-    pack, gemm = torch.ops.aten._convert_weight_to_int4pack, torch.ops.aten._weight_int4pack_mm  # noqa: SLF001
-    codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=GPU)
-    weights = [(pack(codes, 8), _random(k // 32, n, 2)) for _ in range(4)]
-    return lambda x: [partial(gemm, x, packed, 32, scales) for packed, scales in weights]
+def _tune(case: Case) -> None:
+    scheme = get_scheme(case.name)
+    experts = [Shape(scheme, *size, EXPERTS, EXPERTS, TOP, bool(down)) for down, size in enumerate(EXPERT_SIZES)]
+    for shape in [Shape(scheme, *case.size)] if case.size else experts:
+        use_tuned({problem.key: config for problem, config in tune_shape(shape, GPU, 128)})
 
 
-def humming(n: int, k: int) -> Side:
-    from humming.layer import HummingLayer
-
-    layers = []
-    for _ in range(4):
-        settings = {"dtype": "int4", "group_size": 128}
-        layers.append(HummingLayer(shape_n=n, shape_k=k, weight_config=settings, torch_dtype=torch.bfloat16).cuda())
-        layers[-1].load_from_unquantized(_random(n, k))
-        layers[-1].transform()
-    return lambda x: [partial(layer, x) for layer in layers * 3]
+def _times(case: Case) -> dict[int, list[float]]:
+    """Bfloat16's and the side's, for each number of tokens."""
+    sides = _side(BASELINE, case.size), _side(case.name, case.size)
+    repeats = 3 if case.size in REAL_SIZES else 7
+    return {count: microseconds(*(side(count) for side in sides), repeats=repeats) for count in case.tokens}
 
 
-def _tune(shape: Shape, max_tokens: int) -> None:
-    use_tuned({problem.key: config for problem, config in tune_shape(shape, GPU, max_tokens)})
+def _rows(cases: list[Case]) -> Iterator[str]:
+    for case in cases:
+        cells = (f"{m}: {base / own:.2f}x ({own:.1f} / {base:.1f} us)" for m, (base, own) in _times(case).items())
+        yield f"{case.name:<18}" + "  ".join(cells)
 
 
-def _speedups(names: Iterable[str], times: list[float], baseline: float) -> str:
-    return ", ".join(f"{name} {time:.1f} us ({baseline / time:.2f}x)" for name, time in zip(names, times, strict=True))
-
-
-def large(tune: bool) -> Iterator[str]:
-    sides = {"bfloat16": bfloat16(*LARGE), "torch int4": torch_int4(*LARGE)}
-    try:
-        sides["Humming int4"] = humming(*LARGE)
-    except ImportError:
-        yield "Humming is not installed, so it is left out"
-    for name in SCHEMES if tune else ():
-        _tune(Shape(get_scheme(name), *LARGE), 16)
-    sides |= {name: ours(name, *LARGE) for name in SCHEMES}
-    for m in (1, 16, 64, 2048):
-        times = microseconds(*(side(_random(m, LARGE[1])) for side in sides.values()))
-        yield f"{m} tokens: {_speedups(sides, times, times[0])}"
-
-
-def shapes(tune: bool) -> Iterator[str]:
-    for model, matrices in SHAPES.items():
-        for tp, (*whole, cut) in ((tp, matrix) for tp in (1, 4, 8) for matrix in matrices):
-            n, k = (length // tp if axis == cut else length for axis, length in enumerate(whole))
-            if tune:
-                _tune(Shape(get_scheme("rfa"), n, k), 64)
-            sides = bfloat16(n, k), ours("rfa", n, k)
-            times = {m: microseconds(*(side(_random(m, k)) for side in sides), repeats=3) for m in (1, 16, 32, 64)}
-            cells = (f"{m}: {theirs / mine:.2f}x ({mine:.1f} us)" for m, (theirs, mine) in times.items())
-            yield f"{model} TP {tp} {n} x {k}  " + "  ".join(cells)
-
-
-def _vllm_gemms(x: Tensor, routes: list[tuple[Tensor, Tensor]], weights: tuple[Tensor, Tensor]) -> Calls:
-    """Only vLLM's two grouped GEMMs are timed: its routing, activation and sum cost it nothing here."""
-    import triton.language as tl
-    from vllm.model_executor.layers.fused_moe.fused_moe import (
-        invoke_fused_moe_triton_kernel,
-        try_get_optimal_moe_config,
-    )
-    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
-
-    config = try_get_optimal_moe_config(weights[0].shape, weights[1].shape, TOP, None, len(x))
-    inner, outs = _random(len(x) * TOP, INNER), [_random(len(x), TOP, width) for width in (2 * INNER, HIDDEN)]
-    unquantized = dict.fromkeys(
-        ("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16", "per_channel_quant"), False
-    )
-
-    def gemms(topk_weights: Tensor, aligned: tuple[Tensor, ...]) -> None:
-        for a, w, out, top_k in zip((x, inner), weights, outs, (TOP, 1), strict=True):
-            invoke_fused_moe_triton_kernel(
-                a, w, out, None, None, topk_weights, *aligned, top_k == 1, top_k, config, tl.bfloat16, **unquantized
-            )
-
-    return [
-        partial(gemms, topk_weights, moe_align_block_size(topk_ids, config["BLOCK_SIZE_M"], EXPERTS))
-        for topk_weights, topk_ids in routes
-    ]
-
-
-def experts(tune: bool) -> Iterator[str]:
-    sizes = (2 * INNER, HIDDEN), (HIDDEN, INNER)
-    plain, slots = (_random(EXPERTS, *sizes[0]), _random(EXPERTS, *sizes[1])), torch.arange(EXPERTS, device=GPU).int()
-    layers, has_vllm = {}, find_spec("vllm") is not None
-    if not has_vllm:
-        yield "vLLM is not installed, so the baseline is our own whole layer on bfloat16 weights"
-        gate_up, down = ([(prepare(None, {"weight": weight}, weight.shape[2]), slots)] for weight in plain)
-        layers["bfloat16"] = Experts(gate_up, down, slots, Activation())
-    for name in SCHEMES:
-        for is_down, size in enumerate(sizes) if tune else ():
-            _tune(Shape(get_scheme(name), *size, EXPERTS, EXPERTS, TOP, bool(is_down)), 128)
-        gate_up, down = ([(random_packed(get_scheme(name), EXPERTS, *size, GPU), slots)] for size in sizes)
-        layers[name] = Experts(gate_up, down, slots, Activation())
-    for tokens in (1, 16, 128, 2048):
-        x, tops = _random(tokens, HIDDEN), [torch.rand(tokens, EXPERTS, device=GPU).topk(TOP) for _ in range(8)]
-        routes = [(top.values, top.indices.int()) for top in tops]
-        sides = {"vLLM bfloat16": _vllm_gemms(x, routes, plain)} if has_vllm else {}
-        sides |= {name: [partial(ops.routed_experts, x, *r, layer) for r in routes] for name, layer in layers.items()}
-        times = microseconds(*sides.values())
-        yield f"{tokens} tokens: {_speedups(sides, times, times[0])}"
-
-
-PARTS = {"large": large, "shapes": shapes, "experts": experts}
+def _summary(cases: list[Case]) -> Iterator[str]:
+    """Over the shapes, with the faster of a scheme's paths."""
+    best: dict[tuple[str, int], dict[object, float]] = {}
+    for case in cases:
+        for count, (base, own) in _times(case).items():
+            by_size = best.setdefault((case.name.removesuffix(INT8), count), {})
+            by_size[case.size] = max(by_size.get(case.size, 0), base / own)
+    for (name, count), by_size in best.items():
+        ratios, slowest = [by_size[size] for size in REAL_SIZES], min(by_size, key=by_size.__getitem__)
+        yield (
+            f"{name}, {count} tokens: least {min(ratios):.2f}x at {slowest}, median {statistics.median(ratios):.2f}x, "
+            f"most {max(ratios):.2f}x; {sum(ratio < 0.9 for ratio in ratios)} of {len(ratios)} under 0.9"
+        )
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.argument("parts", nargs=-1, type=click.Choice(list(TOKENS)))
+@click.option("--scheme", "schemes", multiple=True, help="By default all for `large`, and a few for the other parts.")
 @click.option("--tune", is_flag=True, help="Run the tuner first, instead of using the heuristic.")
-def main(parts: tuple[str, ...], tune: bool) -> None:
-    click.echo(torch.cuda.get_device_name())
-    for part in parts or PARTS:
-        for line in PARTS[part](tune):
+@click.option("--jobs", default=cpu_count(), show_default=True, help="Processes that compile first, on 3 GB each.")
+def main(parts: tuple[str, ...], schemes: tuple[str, ...], tune: bool, jobs: int) -> None:
+    cases = {part: _cases(part, schemes) for part in parts or TOKENS}
+    everything = [case for own in cases.values() for case in own]
+    if jobs > 1:  # That leaves the kernels in Triton's cache.
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(_compile, everything))
+    for case in everything if tune else ():
+        if not case.name.startswith(HUMMING) and not case.name.endswith(INT8):
+            _tune(case)
+    missing = [name for name in ("humming", "vllm") if not find_spec(name)]
+    click.echo(torch.cuda.get_device_name() + "".join(f"; {name} is not installed" for name in missing))
+    for part, own in cases.items():
+        click.echo(part)
+        for line in _summary(own) if part == "shapes" else _rows(own):
             click.echo(line)
 
 

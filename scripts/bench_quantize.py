@@ -233,10 +233,15 @@ def peer(folder: Path, python: str, device: str, experts: int, layers: int, sche
 
 @main.command()
 @ram_disk
-def calibrate(folder: Path) -> None:
-    """Both calibration passes and LDLQ on one full-size M2.7 layer, on the GPU."""
+@click.option("--scheme", default="tcq3", show_default=True)
+@click.option("--quick", is_flag=True)
+@click.option("--gigabytes", default=24.0, show_default=True, help="The card's memory is cut to this.")
+def calibrate(folder: Path, scheme: str, quick: bool, gigabytes: float) -> None:
+    """All calibration passes and the encoding of one full-size M2.7 layer, on the GPU."""
     import tokenizers
 
+    context = 1e9  # CUDA's own
+    torch.cuda.set_per_process_memory_fraction((gigabytes * 1e9 - context) / torch.cuda.mem_get_info()[1])
     with scratch(folder) as work:
         tokenizer = tokenizers.ByteLevelBPETokenizer()
         tokenizer.train(
@@ -245,10 +250,11 @@ def calibrate(folder: Path) -> None:
         for name, experts in (("warm", 8), ("source", 256)):
             source = write_minimax(work / name, 1, experts)
             tokenizer.save(str(source / "tokenizer.json"))
-            seconds, weights, _ = timed(source, "rfa_rot", work, Options(device="cuda", calibrate=True, quick=True))
+            seconds, weights, _ = timed(source, scheme, work, Options(device="cuda", calibrate=True, quick=quick))
     click.echo(
         f"{weights / 1e9:.1f} G weights in {seconds:.1f} s, "
-        f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB of GPU memory"
+        f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB of GPU memory in use, "
+        f"{torch.cuda.max_memory_reserved() / 1e9:.1f} reserved"
     )
 
 
