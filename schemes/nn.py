@@ -147,7 +147,7 @@ class QuantizedLinear(nn.Module):
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         """[..., K]: the matrix as an embedding."""
-        return self.bank.rows(ids.flatten(), dtype).unflatten(0, ids.shape)
+        return self.bank.rows(ids.flatten(), dtype).view(*ids.shape, self.bank.shape[1])
 
 
 class QuantizedExperts(nn.Module):
