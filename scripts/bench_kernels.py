@@ -52,6 +52,13 @@ class Case(NamedTuple):
     tokens: tuple[int, ...]
 
 
+def _suits(name: str, size: tuple[int, int] | None) -> bool:
+    if size is None or name.startswith(HUMMING):
+        return True
+    scheme = get_scheme(name.removesuffix(INT8))
+    return size[0] % scheme.row_alignment == 0 and size[1] % scheme.column_alignment == 0
+
+
 def _cases(part: str, schemes: Sequence[str]) -> list[Case]:
     names = list(schemes or SAMPLES.get(part) or [scheme.name for scheme in all_schemes()])
     sides = dict.fromkeys(names, TOKENS[part])
@@ -60,7 +67,7 @@ def _cases(part: str, schemes: Sequence[str]) -> list[Case]:
     if part == "large" and not schemes and find_spec("humming"):
         sides |= {f"{HUMMING}uint{bits}": TOKENS[part] for bits in (2, 3, 4, 5, 6, 8)}
     sizes: Sequence[tuple[int, int] | None] = REAL_SIZES if part == "shapes" else [LARGE if part == "large" else None]
-    return [Case(name, size, tokens) for size in sizes for name, tokens in sides.items()]
+    return [Case(name, size, tokens) for size in sizes for name, tokens in sides.items() if _suits(name, size)]
 
 
 @lru_cache(maxsize=2)  # the baseline, and the side beside it
@@ -90,21 +97,31 @@ def _times(case: Case) -> dict[int, list[float]]:
     return {count: microseconds(*(side(count) for side in sides), repeats=repeats) for count in case.tokens}
 
 
+def _all_times(cases: list[Case]) -> dict[Case, dict[int, list[float]]]:
+    """Decode first: after a prefill GEMM the card lowers its clock, which slows the next kernel by up to a fifth."""
+    times: dict[Case, dict[int, list[float]]] = {case: {} for case in cases}
+    for prefill in (False, True):
+        for case in cases:
+            if counts := tuple(count for count in case.tokens if (count >= LEAST_TOKENS) == prefill):
+                times[case] |= _times(case._replace(tokens=counts))
+    return times
+
+
 def _rows(cases: list[Case]) -> Iterator[str]:
-    for case in cases:
-        cells = (f"{m}: {base / own:.2f}x ({own:.1f} / {base:.1f} us)" for m, (base, own) in _times(case).items())
+    for case, times in _all_times(cases).items():
+        cells = (f"{m}: {base / own:.2f}x ({own:.1f} / {base:.1f} us)" for m, (base, own) in times.items())
         yield f"{case.name:<18}" + "  ".join(cells)
 
 
 def _summary(cases: list[Case]) -> Iterator[str]:
-    """Over the shapes, with the faster of a scheme's paths."""
+    """Over the shapes that a scheme's tiles divide, with the faster of its paths."""
     best: dict[tuple[str, int], dict[object, float]] = {}
-    for case in cases:
-        for count, (base, own) in _times(case).items():
+    for case, times in _all_times(cases).items():
+        for count, (base, own) in times.items():
             by_size = best.setdefault((case.name.removesuffix(INT8), count), {})
             by_size[case.size] = max(by_size.get(case.size, 0), base / own)
     for (name, count), by_size in best.items():
-        ratios, slowest = [by_size[size] for size in REAL_SIZES], min(by_size, key=by_size.__getitem__)
+        ratios, slowest = [by_size[s] for s in REAL_SIZES if s in by_size], min(by_size, key=by_size.__getitem__)
         yield (
             f"{name}, {count} tokens: least {min(ratios):.2f}x at {slowest}, median {statistics.median(ratios):.2f}x, "
             f"most {max(ratios):.2f}x; {sum(ratio < 0.9 for ratio in ratios)} of {len(ratios)} under 0.9"
