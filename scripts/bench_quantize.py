@@ -70,8 +70,9 @@ def main() -> None:
 @main.command()
 @ram_disk
 @click.option("--llama-cpp", required=True, type=click.Path(path_type=Path), help="The folder it is installed in.")
-def cpu(folder: Path, llama_cpp: Path) -> None:
-    """mxfp4_16 beside llama.cpp's IQ4_NL on SmolLM2, in weights per CPU-second on one thread."""
+@click.option("--scheme", default="mxfp4_16", show_default=True)
+def cpu(folder: Path, llama_cpp: Path, scheme: str) -> None:
+    """A scheme beside llama.cpp's IQ4_NL on SmolLM2, in weights per CPU-second on one thread."""
     options, checkpoint = (
         Options(device="cpu", threads=1, set={"attention": "same"}, importance="off"),
         open_checkpoint(SMOLLM2),
@@ -82,15 +83,15 @@ def cpu(folder: Path, llama_cpp: Path) -> None:
     torch.set_num_threads(1)
     ours = theirs = 0.0
     with scratch(folder) as work, (work / "peer").open("wb") as sink:
-        timed(source, "mxfp4_16", work, options)
+        warm_up(work, scheme, options)
         for turn in range(5):
-            seconds, weights, _ = timed(source, "mxfp4_16", work, options, time.process_time)
+            seconds, weights, _ = timed(source, scheme, work, options, time.process_time)
             start = time.process_time()
             for matrix in matrices[turn::5]:
                 sink.write(ggml.quantize(reader.rows(matrix, 0, matrix.rows)).data)
             ours, theirs = ours + seconds / 5, theirs + time.process_time() - start
     click.echo(
-        f"mxfp4_16 {weights / ours / 1e6:.0f} M/s, IQ4_NL {weights / theirs / 1e6:.2f} M/s: {theirs / ours:.1f} times"
+        f"{scheme} {weights / ours / 1e6:.3g} M/s, IQ4_NL {weights / theirs / 1e6:.2f} M/s: {theirs / ours:.2f} times"
     )
 
 
