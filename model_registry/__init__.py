@@ -25,6 +25,9 @@ from .quirks import (
     MLX_TURNED,
     SGLANG_DRAFT,
     TRANSFORMERS_WRAPPERS,
+    UNNAMED,
+    UNSERVED,
+    USED_BY_WEIGHT,
     is_draft_table,
     is_tower,
     llama_cpp_names,
@@ -34,6 +37,7 @@ from .quirks import (
     stock_vllm_quantizes_head,
     text_only_config,
     unpadded_expert_width,
+    usual_name,
     why_not_quantized,
 )
 from .rules import ANY_BLOCK, ATTENTION, FEED_FORWARD, ROLES, TABLES, RegistryError, Rule

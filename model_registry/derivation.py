@@ -9,7 +9,7 @@ from .classifier import module_name
 from .config import ModelConfig
 from .family import DERIVED
 from .guessing import fused_name, is_mixing, part_of, role_of
-from .quirks import AUDIO, why_not_quantized
+from .quirks import AUDIO, VLLM_STACKS, amendments, why_not_quantized
 from .rules import ANY_BLOCK
 
 Description = dict[str, Any]  # the contents of a family file
@@ -28,7 +28,7 @@ class Evidence(NamedTuple):
     order: int = 0  # in the forward pass
     row_parallel: bool = False
     parts: tuple[str, ...] = ()  # what an experts' tensor holds of gate, up and down
-    transposed: bool = False
+    transposed: bool = False  # whether the inputs come first
 
 
 def derive_family(config: ModelConfig, evidence: Iterable[Evidence], layers: str, norm_offset: int) -> Description:
@@ -51,7 +51,7 @@ def derive_family(config: ModelConfig, evidence: Iterable[Evidence], layers: str
         "title": f"{config.model_type}, derived",
         "extends": "decoder",
         "norm_offset": norm_offset,
-        "prefixes": {"layers": list(prefixes)},
+        "prefixes": {"layers": [*prefixes, *VLLM_STACKS.get(config.model_type, ())]},
         "layer": rules,
         "model": model,
     }
@@ -125,6 +125,9 @@ def _block_rules(config: ModelConfig, role: str, matrices: dict[str, Evidence]) 
             elif len(group) > 1:
                 fused = fused_name(rest, parts[rest])
                 rule |= {"shares": group[0], "server": fused and [fused, rest]}
+            if matrices[rest].transposed:
+                rule |= {"inputs_first": True, "quantize": "with_plugin"}
+            rule |= amendments(config.model_type, rest)
             if rest in kept:
                 rule |= {"quantize": "by_name", "norm": None}
             yield rest, {key: value for key, value in rule.items() if value}

@@ -8,7 +8,7 @@ _WORD = re.compile(r"[A-Z]+[a-z0-9_]*")
 _ROLES = {
     "shared_expert": r"share",
     "routed_expert": r"experts\.(\d+|\{e\})\.",
-    "dense_mlp": r"mlp|ffn|feed_?forward|^fc\d|moe",
+    "dense_mlp": r"mlp|ffn|feed_?forward|^fc\d|moe|laurel",
     "linear_attention": r"mamba|delta|linear_?att|conv|ssm|kda",
     "attention": r"att(n|ention)",
 }
@@ -19,8 +19,8 @@ _ATTENTION = {
     "o": r"o|o_b|out|output|dense|c",
 }
 _FEED_FORWARD = {
-    "gate": r"gate|w1|gate_up|input_linear",
-    "up": r"up|w3|fc1|fc_in|c_fc|dense_h_to_4h",
+    "gate": r"gate|w1|gate_up|input_linear|c_fc_0",
+    "up": r"up|w3|fc1|fc_in|c_fc|c_fc_1|dense_h_to_4h|linear_left",
     "down": r"down|w2|fc2|fc_out|c|dense_4h_to_h|output_linear",
 }
 # vLLM's usual names, for the models that do not list their fused modules.
@@ -46,7 +46,7 @@ def part_of(rest: str, feed_forward: bool) -> str | None:
 
 def is_mixing(rest: str) -> bool:
     """Whether it only mixes residual streams, as hyper-connections do."""
-    return bool(re.search(r"hyper_?connection|altup|laurel", rest))
+    return bool(re.search(r"hyper_?connection|altup", rest))
 
 
 def fused_name(rest: str, part: str | None) -> str | None:

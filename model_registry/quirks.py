@@ -1,10 +1,13 @@
 """What MLX, llama.cpp, transformers, vLLM and SGLang do differently for particular models."""
 
 import re
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from .classifier import Target
 from .config import ModelConfig
+
+Value = TypeVar("Value")
 
 # For Qwen3.5, MLX turns these convolutions and adds 1 to these norms. It tells by the former, and so do we.
 MLX_TURNED = "linear_attn.conv1d.weight"
@@ -24,15 +27,41 @@ _TEXT_CLASSES = {
 
 # In a derived family, by model type: the matrices below a layer that only a glob selects, and why.
 _KEPT = {
-    ".*": (
-        (r"kv_b_proj", "vLLM keeps a 16-bit copy of it"),
-        (r"indexer|compressor", "vLLM reads it unquantized"),
-    ),
-    "falcon|bloom": ((r"query_key_value", "vLLM reorders its rows as it loads them"),),
-    "falcon_h1": ((r"^mamba\.", "vLLM builds it under another layer's number"),),
-    "minicpm3": ((r"q_a_proj", "vLLM builds it without a name"),),
-    "llama4": ((r"[qk]_proj|v_proj", "vLLM reorders the rows of q and k as it loads them"),),
+    "(?!minicpm3).*": ((r"kv_b_proj", "vLLM keeps a 16-bit copy of it"),),
+    ".*": ((r"indexer|compressor", "vLLM reads it unquantized"),),
 }
+UNNAMED = "unnamed"  # The plug-in's last word for a module that vLLM builds without a name.
+# Likewise, the keys that their rules get because of how vLLM builds or loads them.
+_WITH_PLUGIN: dict[str, Any] = {"quantize": "with_plugin"}
+_AMENDED: dict[str, tuple[tuple[str, dict[str, Any]], ...]] = {
+    "falcon|bloom|llama4": ((r"query_key_value|[qkv]_proj", _WITH_PLUGIN | {"reordered": True}),),
+    "falcon_h1": ((r"^mamba\.", _WITH_PLUGIN),),  # It has another layer's number: see `usual_name`.
+    "gemma3n": ((r"^laurel\.", _WITH_PLUGIN),),  # It is narrower than stock kernels' tiles.
+    "minicpm3": ((r"q_a_proj", _WITH_PLUGIN | {"server": [f"self_attn.{UNNAMED}"]}),),
+}
+
+
+
+class Unserved(NamedTuple):
+    """Matrices that their family quantizes by role, although vLLM cannot always load them so."""
+
+    glob: str
+    reason: str
+    in_plugin_layout: bool  # The standard layouts always have the fault.
+
+
+UNSERVED = {
+    "glm5_next": Unserved("*.self_attn.*", "vLLM builds this model's attention unquantized", True),
+    "qwen4_exp": Unserved(
+        "*.self_attn.[qkv]_proj", "on NVIDIA cards, stock vLLM fuses q, k and v with the unquantized index", False
+    ),
+}
+
+# What precedes a layer's number in vLLM, where neither the checkpoint nor transformers spells it so.
+VLLM_STACKS = {"exaone": ("model.h",)}
+
+# transformers multiplies by these modules' weights without calling them.
+USED_BY_WEIGHT = ("dt_proj",)
 
 # Model types whose head vLLM builds with the quantization config.
 _QUANTIZED_HEADS = (
@@ -83,9 +112,24 @@ def unpadded_expert_width(config: Any, width: int) -> int:
     return int(config.moe_intermediate_size) if config.model_type == "kimi_linear" else width
 
 
+def _look_up(table: Mapping[str, Sequence[tuple[str, Value]]], model_type: str, rest: str) -> Value | None:
+    rules = (rule for types, own in table.items() if re.fullmatch(types, model_type) for rule in own)
+    return next((value for pattern, value in rules if re.search(pattern, rest)), None)
+
+
 def why_not_quantized(model_type: str, rest: str) -> str | None:
-    rules = (rule for types, own in _KEPT.items() if re.fullmatch(types, model_type) for rule in own)
-    return next((reason for pattern, reason in rules if re.search(pattern, rest)), None)
+    return _look_up(_KEPT, model_type, rest)
+
+
+def amendments(model_type: str, rest: str) -> dict[str, Any]:
+    return _look_up(_AMENDED, model_type, rest) or {}
+
+
+def usual_name(config: Any, module: str) -> str:
+    """vLLM numbers Falcon-H1's Mamba blocks after the last layer."""
+    if config.model_type == "falcon_h1" and (place := re.fullmatch(r"model\.(\d+)\.mixer\.(.+)", module)):
+        return f"model.layers.{int(place[1]) - config.num_hidden_layers}.mamba.{place[2]}"
+    return module
 
 
 def is_tower(name: str, target: Target) -> bool:

@@ -28,8 +28,8 @@ class Rule:
     __pydantic_config__: ClassVar[ConfigDict] = {"extra": "forbid"}
 
     role: Role
-    # Whether a choice by role quantizes it, only a glob does, or nothing may.
-    quantize: Literal["by_role", "by_name", "never"] = "never"
+    # Whether a choice by role quantizes it (always, or with the plug-in's own schemes), only a glob, or nothing.
+    quantize: Literal["by_role", "with_plugin", "by_name", "never"] = "never"
     part: Literal["q", "k", "v", "o", "gate", "up", "down"] | None = None
     # The server's names for the module built from it. Matrices with the same first name are fused.
     server: tuple[str, ...] = ()
@@ -40,12 +40,20 @@ class Rule:
     split: tuple[Annotated[str, Field(pattern=r"\{E\}")], ...] = ()
     # For stacked experts whose unquantized form is [experts, inputs, outputs].
     transposed: bool = False
+    # For one matrix whose unquantized form is [inputs, outputs].
+    inputs_first: bool = False
+    # The server's loader puts its rows in another order.
+    reordered: bool = False
     # For stacked experts under a name that neither the server nor transformers reads.
     foreign: bool = False
     # The server builds it in a way that the standard layouts' methods do not survive.
     plugin_only: bool = False
     # Its rank in the family's file, which is the order of fused matrices.
     position: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        if self.inputs_first and (self.split or self.role == "routed_expert"):
+            raise ValueError("`inputs_first` is not for experts; a stack of them takes `transposed`")
 
 
 UNKNOWN = Rule("unknown")

@@ -24,7 +24,7 @@ from quantizer.checkpoint import Folder, open_checkpoint
 from quantizer.layerwise import text_chunks
 from quantizer.model import read_model
 
-from .tiny_models import tiny_model
+from .tiny_models import load_tiny_model, tiny_model
 
 _PROSE = (Path(quantizer.__path__[0]) / "calibration" / "sample" / "prose.txt").read_text(encoding="utf-8")
 _CONTEXT, _ENOUGH = 64, 0.95
@@ -32,9 +32,8 @@ _LIST = "from vllm import ModelRegistry as r; import json; print(json.dumps(list
 
 
 def _in_transformers(folder: Path, chunks: torch.Tensor) -> float:
-    kind = getattr(transformers, json.loads((folder / "config.json").read_bytes())["architectures"][0])
     with torch.no_grad():
-        logits = kind.from_pretrained(folder, dtype=torch.float32)(input_ids=chunks, use_cache=False).logits
+        logits = load_tiny_model(folder)(input_ids=chunks, use_cache=False).logits
     half = _CONTEXT // 2
     return math.exp(torch.nn.functional.cross_entropy(logits[:, half:-1].mT, chunks[:, half + 1 :]))
 

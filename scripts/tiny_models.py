@@ -1,11 +1,14 @@
 """A tiny random checkpoint of any architecture, made by shrinking transformers' default config."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load, save_file
 from transformers.models.auto import modeling_auto
 
 _HIDDEN, _HEADS, _VOCABULARY, _MOST_WEIGHTS = 256, 4, 320, 40_000_000
@@ -44,26 +47,68 @@ _TOWER |= {"num_heads": 2, "deepstack_visual_indexes": [0]}
 _MAMBA_LAYERS = {"layer_types": ["mamba", "attention"], "num_hidden_layers": 2}
 # Where a default does not survive shrinking, or lacks what the releases have and vLLM reads.
 _OWN: dict[str, dict[str, Any]] = {
-    "falcon": {"new_decoder_architecture": True},
+    "falcon": {"new_decoder_architecture": True, "ffn_hidden_size": 4 * _HIDDEN},
     "granitemoehybrid": _MAMBA_LAYERS,
     "lfm2": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "block_auto_adjust_ff_dim": False}
     | {"conv_dim": _HIDDEN, "block_dim": _HIDDEN},
     "qwen3_vl_moe_text": {"norm_topk_prob": True, "head_dim": 128},
-    "glm5_next_text": {"mhc": True},
+    "glm5_next_text": {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "kimi_linear": {"mla_use_nope": True},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"intermediate_size": 512},
     "falcon_mamba": {"intermediate_size": 512},
     "mamba2": {"num_heads": 8},
     "glm4_moe": {"head_dim": 64},
     "llama4_text": {"num_experts_per_tok": 1},
+    "llama4_vision_model": {"vision_output_dim": 64, "projector_input_dim": 64, "projector_output_dim": 64},
     "mistral4": {"qk_nope_head_dim": 32, "head_dim": 64},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
-    | {"indexer_budget": 64, "indexer_compress_ratio": 4},
+    | {"indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"},
+    "sarvam_moe": {"embedding_dropout": 0.0, "use_bias": False, "use_qkv_bias": False, "use_qk_norm": True}
+    | {"score_function": "sigmoid", "moe_router_enable_expert_bias": True},
+    "param2moe": {"rope_theta": 1e4, "use_qk_norm": True, "score_function": "sigmoid"},
+    "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1, 0], "moe_layer_freq": [0, 1, 1], "layernorm_epsilon": 1e-5}
+    | {"swa_num_attention_heads": _HEADS, "swa_num_key_value_heads": 4, "swa_head_dim": 64, "sliding_window_size": 129}
+    | {"add_swa_attention_sink_bias": True},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "ernie4_5_moe": {"moe_layer_end_index": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     **{name: {"head_dim": 64, "num_key_value_heads": 2} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "nemotron")},
 }
+# transformers runs these in another model's classes, and saves that name in place of the one that the releases have.
+_RELEASED_AS = {
+    "exaone": "ExaoneForCausalLM",
+    "param2moe": "Param2MoEForCausalLM",
+    "sarvam_moe": "SarvamMoEForCausalLM",
+}
+# Saving reverses transformers' renamings, and so also renames these tensors, which the releases do not.
+_MISNAMED = {
+    "kimi_linear": {r"block_sparse_moe(?=\.(gate|up|down)_proj)": "mlp"},
+    "hy_v4": {r"(?<!self_attn)\.linear_gate": ".gate_proj", r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre"}
+    | {r"hc_pre\.hc_head": "hc_head"},
+}
+
+
+def _model_class(model_type: str) -> Any:
+    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return getattr(transformers, classes[model_type])
+
+
+def load_tiny_model(folder: Path) -> Any:
+    """In float32, by transformers alone."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return _model_class(config.model_type).from_pretrained(folder, config=config, dtype=torch.float32)
+
+
+def _as_released(model_type: str, folder: Path) -> None:
+    """Undoes what `save_pretrained` does otherwise than the releases, which are what vLLM reads."""
+    if name := _RELEASED_AS.get(model_type):
+        config = json.loads((folder / "config.json").read_bytes())
+        (folder / "config.json").write_text(json.dumps(config | {"architectures": [name]}))
+    for pattern, name in _MISNAMED.get(model_type, {}).items():
+        file = folder / "model.safetensors"
+        save_file({re.sub(pattern, name, key): value for key, value in load(file.read_bytes()).items()}, file)
 
 
 def _shrunk(raw: dict[str, Any]) -> dict[str, Any]:
@@ -84,6 +129,7 @@ def _shrunk(raw: dict[str, Any]) -> dict[str, Any]:
     for key, nested in raw.items():
         if key in ("vision_config", "audio_config") and nested:
             own[key] = {"deepstack_visual_indexes": []} | nested | {k: v for k, v in _TOWER.items() if k in nested}
+            own[key] |= _OWN.get(nested.get("model_type", ""), {})
         elif key.endswith("_config") and isinstance(nested, dict) and key in own:
             own[key] = _shrunk(nested)
     return own | _OWN.get(raw.get("model_type", ""), {})
@@ -93,8 +139,7 @@ def tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
     """With a tokenizer that has one token for each byte."""
     default = transformers.AutoConfig.for_model(model_type)
     config = type(default).from_dict(_shrunk(default.to_dict()) | settings)
-    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    kind = getattr(transformers, classes[model_type])
+    kind = _model_class(model_type)
     with torch.device("meta"):
         if (weights := kind(config).num_parameters()) > _MOST_WEIGHTS:
             raise ValueError(f"it still has {weights:,} weights")
@@ -108,6 +153,7 @@ def tiny_model(model_type: str, folder: Path, **settings: Any) -> Path:
                 value += 0.1 * torch.randn_like(value)
         model.eval()(input_ids=torch.arange(3, 9)[None], use_cache=False)  # Not every shrunk config runs.
     model.bfloat16().save_pretrained(folder)
+    _as_released(model_type, folder)
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -17,7 +17,7 @@ from schemes.encoding import Statistics
 from schemes.importance import floored
 from schemes.ldlq import OUTPUT_BLOCK
 
-from .probe import Probe, Visit
+from .probe import Probe, Visit, weight_of
 
 _PRIOR_TOKENS = 32  # what an expert's own tokens are weighed against
 _DIAGONAL_SHARE, _DAMPING = 0.15, 0.1
@@ -50,7 +50,7 @@ def watching_gradients(
             outputs.register_hook(arrived)
 
     def linear(group: Group, module: nn.Linear, inputs: Tensor, outputs: Tensor) -> None:
-        watch(group, probe.linears[group].index(module), module.weight, inputs, outputs)
+        watch(group, probe.linears[group].index(module), weight_of(module), inputs, outputs)
 
     def expert(visit: Visit) -> None:
         experts, groups, number = probe.experts, probe.expert_groups, visit.expert

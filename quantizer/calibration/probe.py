@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from model_registry import USED_BY_WEIGHT
 from quantizer.checkpoint import Reader
 from quantizer.core import QuantizeError
-from quantizer.layerwise import Skeleton, replaced_forward
-from quantizer.model import Group, Model
+from quantizer.layerwise import InputRouted, Skeleton, WeightProducts, replaced_forward
+from quantizer.model import Group, Model, is_transposed_linear
 
 
 class Visit(NamedTuple):
@@ -39,10 +40,11 @@ class Probe:
                 self.expert_groups[group.target.expert, group.target.rule.part == "down"] = group
                 continue
             keys = [skeleton.renamed.get(matrix.tensor.name, "").removesuffix(".weight") for matrix, _ in group.members]
-            found = [module for key in dict.fromkeys(keys) if type(module := modules.get(key)) is nn.Linear]
+            found: list[Any] = [module for key in dict.fromkeys(keys) if _is_linear(module := modules.get(key))]
             if found:
                 self.linears[group] = found
-        stacks = [module for module in modules.values() if _is_plain_experts(module)]
+        stacks: list[Any] = [module for module in modules.values() if _is_plain_experts(module)]
+        stacks += [InputRouted(block.experts) for block in modules.values() if InputRouted.fits(block)]
         self.experts: Any = stacks[0] if len(stacks) == 1 and self.expert_groups else None
 
     @property
@@ -58,7 +60,7 @@ class Probe:
     def weights(self, group: Group, reader: Reader) -> list[Tensor] | None:
         """Each matrix's part of the loaded parameters. None if transformers holds the rows in another order."""
         if (expert := group.target.expert) is None:
-            held = [linear.weight.data for linear in self.linears[group]]
+            held = [weight_of(linear).data for linear in self.linears[group]]
         else:
             held = [(self.gate_up if group.shares_layer_input else self.experts.down_proj).data[expert]]
         rows = [matrix.rows for matrix in group.matrices]
@@ -93,8 +95,14 @@ class Probe:
             for group, linears in self.linears.items():
                 for linear in linears:
                     stack.callback(linear.register_forward_hook(partial(hook, group)).remove)
+            uncalled = (group for group in self.linears if group.name.endswith(USED_BY_WEIGHT))
+            if hooks := {self.linears[group][0]: partial(hook, group) for group in uncalled}:
+                stack.enter_context(WeightProducts(hooks))
             if self.experts is not None:
                 self._check_experts()
+            if isinstance(self.experts, InputRouted):
+                stack.enter_context(replaced_forward(self.experts.module, self.experts.forward_through(run_experts)))
+            elif self.experts is not None:
                 stack.enter_context(replaced_forward(self.experts, run_experts))
             yield
 
@@ -134,6 +142,16 @@ class Probe:
             raise QuantizeError(
                 f"{type(self.experts).__name__} works in a way that calibration does not know; use --imatrix"
             )
+
+
+def _is_linear(module: Any) -> bool:
+    """Falcon's differs only in how it adds its bias."""
+    return type(module) is nn.Linear or type(module).__name__ == "FalconLinear" or is_transposed_linear(module)
+
+
+def weight_of(linear: nn.Linear) -> Tensor:
+    """[N, K]"""
+    return linear.weight.T if is_transposed_linear(linear) else linear.weight
 
 
 def _gated(experts: Any, gate_up: Tensor) -> Tensor:

@@ -51,13 +51,17 @@ def read_restored(reader: Reader, restored: Restored, dtype: torch.dtype) -> tor
     out = torch.empty(len(matrices), matrices[0].rows, matrices[0].columns, dtype=dtype, device=reader.device)
     for target, matrix in zip(out, matrices, strict=True):
         reader.fill(target, matrix)
-    out = out.view(restored.shape[0], -1, matrices[0].columns)
-    return out.transpose(1, 2) if restored.transposed else out
+    out = out.view(*restored.shape[:-2], -1, matrices[0].columns)
+    return out.mT if restored.transposed else out
 
 
 def restore(tensors: Mapping[str, Logical], stacks: Mapping[str, Stack]) -> dict[str, Restored]:
     left, restored = dict(tensors), {}
     for name, stack in stacks.items():
+        if not stack.experts:
+            if name in left and not left[name].is_plain:
+                restored[name] = Restored(left[name].shape[::-1], [left.pop(name)], True)
+            continue
         try:
             cut = [
                 left.pop(part.replace("{E}", str(expert)) + ".weight")

@@ -18,7 +18,7 @@ _FLAGS_OF_VERSION_1 = {"--calibrate": "calibrate", "--calibrate-text": "calibrat
 
 
 class Stack(BaseModel, frozen=True):
-    """A source tensor that was cut into experts."""
+    """A source tensor that was cut into experts. With no experts, a matrix that was transposed to be quantized."""
 
     experts: int
     parts: tuple[str, ...]

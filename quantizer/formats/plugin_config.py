@@ -15,7 +15,7 @@ from schemes.description import describe, from_description
 from .documents import checked
 
 PLUGIN_METHOD = "nibblewise"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # transformers only warns of an unknown quant_method, and runs with random weights. At this file name it stops.
 WEIGHTS_KEY = "transformers_weights"
 NEEDS_PACKAGE = "this model is quantized by nibblewise; install the wheel in kernels/ and call quantizer.load(folder)"
@@ -65,7 +65,8 @@ def read_plugin_config(raw: Mapping[str, Any]) -> PluginConfig:
     return PluginConfig(modules, entry.server)
 
 
-def plugin_entry(modules: Mapping[Scheme, Sequence[str]], server: ServerNames) -> dict[str, Any]:
+def plugin_entry(modules: Mapping[Scheme, Sequence[str]], server: ServerNames, adapted: bool) -> dict[str, Any]:
+    """`adapted` says that a module is transposed, reordered or renamed on loading, which takes version 3."""
     names: dict[str, Scheme] = {}
     for scheme in modules:  # Two schemes share a name if a kept one has another --codebook.
         names[f"{scheme.name}_{len(names)}" if scheme.name in names else scheme.name] = scheme
@@ -74,7 +75,7 @@ def plugin_entry(modules: Mapping[Scheme, Sequence[str]], server: ServerNames) -
     return {
         "quant_method": PLUGIN_METHOD,
         # The oldest version that can describe them, so that an installed plug-in goes on serving what it can.
-        "format_version": 1 if old else 2,
+        "format_version": 3 if adapted else 1 if old else 2,
         "schemes": descriptions,
         "modules": {name: compress(modules[scheme]) for name, scheme in names.items()},
         "server": server.model_dump(mode="json", exclude_defaults=True),

@@ -4,3 +4,4 @@ from .corpus import blocks, read_corpus
 from .runner import LayerCall, LoadedLayer, Runner, choose_dtype, replaced_forward
 from .skeleton import Skeleton
 from .text import WIKITEXT_SHA256, Tokenizer, has_tokenizer, text_chunks
+from .unusual import InputRouted, WeightProducts

@@ -50,7 +50,7 @@ class StandardLayout(Layout):
     def group_refusal(self, group: Group, scheme: Scheme) -> str | None:
         if not self.serves(scheme):
             return f"{self.name} has no way to describe {scheme.name} ({group.name})"
-        if group.target.rule.plugin_only or group.target.role in TABLES:
+        if group.target.rule.plugin_only or group.target.rule.inputs_first or group.target.role in TABLES:
             return f"stock vLLM cannot build {group.name} quantized"
         if scheme != FP8_BLOCK:
             return None

@@ -42,4 +42,6 @@ class Plugin(Layout):
             tables=tables,
             draft_has_tables=bool(tables) and any(map(is_draft_table, model.targets.values())),
         )
-        return plugin_entry(modules, server)
+        rules = (group.target.rule for group, _ in assignment.quantized())
+        adapted = any(rule.quantize == "with_plugin" or rule.inputs_first or rule.reordered for rule in rules)
+        return plugin_entry(modules, server, adapted)

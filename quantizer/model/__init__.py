@@ -9,3 +9,4 @@ from .parallel import Splits, expert_count, parallel_flags, rank_shape, split_fa
 from .plain import plain_tensors, with_quantization
 from .reading import Reading, read_tensors
 from .tables import TEXT_ONLY, has_tied_tables, head_of, tables_of, with_tables, without_towers
+from .tracing import is_transposed_linear

@@ -39,14 +39,16 @@ def model_class(checkpoint: Checkpoint) -> tuple[Any, Any]:
         raw = {"architectures": [wrapper], "text_config": raw}
     model_type, names = str(raw.get("model_type")), raw.get("architectures")
     names = [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
-    names += [getattr(transformers.models.auto.modeling_auto, table).get(model_type, "") for table in _AUTO_TABLES]
-    kinds = [getattr(transformers, name, None) for name in names]
+    usual = [getattr(transformers.models.auto.modeling_auto, table).get(model_type, "") for table in _AUTO_TABLES]
+    kinds = [getattr(transformers, name, None) for name in names + usual]
     kind: Any = next((k for k in kinds if isinstance(k, type) and issubclass(k, transformers.PreTrainedModel)), None)
     if kind is None:
         raise QuantizeError(f"transformers {transformers.__version__} cannot run {model_type!r}")
     try:
-        raw = kind.config_class._decode_special_floats(raw)  # noqa: SLF001
-        return kind, kind.config_class.from_dict(raw | {"model_type": kind.config_class.model_type})
+        # Some model types borrow another's model class. Their own config says how the tensors are named.
+        own = transformers.CONFIG_MAPPING[model_type] if kind.__name__ in usual else kind.config_class
+        own = kind.config_class if own.sub_configs else own
+        return kind, own.from_dict(own._decode_special_floats(raw) | {"model_type": own.model_type})  # noqa: SLF001
     except Exception as error:
         raise QuantizeError(f"transformers cannot build this {model_type!r} ({error})") from error
 

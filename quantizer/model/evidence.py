@@ -13,7 +13,7 @@ from quantizer.checkpoint import Checkpoint, Restored
 
 from .architecture import Route, decoder_of, empty_model, routes
 from .plain import plain_tensors
-from .tracing import Trace, adds_one, is_experts, is_norm
+from .tracing import Trace, adds_one, is_experts, is_norm, is_transposed_linear
 
 _LATER_EXPERT = re.compile(r"experts\.[1-9]\d*\.")
 
@@ -73,6 +73,9 @@ class _Observer:
         if isinstance(module, nn.Linear) and len(shape) == 2:
             styles = (style for pattern, style in self._plan.items() if fnmatch.fnmatch(path, f"*{pattern}"))
             return found._replace(kind="linear", row_parallel="rowwise" in str(next(styles, "")))
+        if is_transposed_linear(module) and len(shape) == 2:
+            # Its class is named like a convolution, which would make its block a linear attention.
+            return found._replace(kind="linear", shape=shape[::-1], transposed=True, classes=found.classes[:-1])
         if len(shape) > 1 and not isinstance(module, nn.Embedding | nn.Conv1d):
             return found._replace(kind="matrix")
         return found

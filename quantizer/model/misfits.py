@@ -76,6 +76,8 @@ def _expectations(reading: Reading) -> dict[_Expectation, list[str]]:
         if orientation := reading.stacks.get(names[0]):
             rows, columns = shapes.of(first_matrix(target, reading.classify), "") or (Size(), Size())
             sizes = shapes.experts, *(rows.times(len(rule.split)), columns)[:: -1 if orientation.stored else 1]
+        elif rule.inputs_first and reading.checkpoint.tensors[names[0]].is_plain:
+            sizes = sizes[::-1]
         if len(sizes) == len(shape) and all(shape):
             found[prefix, sizes, shape] += names
     return found

@@ -72,6 +72,16 @@ class Group:
         """What the importance of that shared input is filed under."""
         return f"{self.target.place.prefix}experts"
 
+    def loader_fault(self, scheme: Scheme) -> str | None:
+        """What vLLM's loader would do to it that the scheme does not survive."""
+        if self.target.rule.inputs_first and scheme.codes_suffix == "weight":
+            return f"vLLM would transpose the codes of {scheme.name}"
+        if self.target.rule.reordered:
+            spans = {spec.row_span for spec in scheme.tensors(*scheme.codec.tile).values()}
+            if not scheme.has_independent_rows or max(spans) > 1:
+                return f"vLLM reorders its rows, which {scheme.name} codes together"
+        return None
+
     def bytes_in(self, scheme: Scheme | None) -> int:
         if scheme is None:
             return sum(m.weights * max(m.encoding.bits, 16) // 8 for m, _ in self.members)
@@ -151,7 +161,9 @@ def _members(tensor: Logical, target: Target, reading: Reading) -> list[Member]:
             f"{tensor.name} has the shape {list(tensor.shape)}, where its family expects "
             f"{'stacked experts' if rule.split else 'a matrix'}; describe the model with --family"
         )
-    return [Member(Matrix(module_name(tensor.name), tensor.shape[0], tensor.shape[1], tensor), target)]
+    transposed = rule.inputs_first and tensor.is_plain
+    rows, columns = tensor.shape[:: -1 if transposed else 1]
+    return [Member(Matrix(module_name(tensor.name), rows, columns, tensor, transposed=transposed), target)]
 
 
 def _check_siblings(members: list[Member]) -> None:

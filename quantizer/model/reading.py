@@ -31,6 +31,8 @@ class Reading:
     def restored(self, name: str) -> Restored:
         """The tensor as plain floats hold it."""
         tensor, (stored, plain, _) = self.checkpoint.tensors[name], self.stacks.get(name, Orientation())
+        if len(tensor.shape) == 2 and self.targets[name].rule.inputs_first and not tensor.is_plain:
+            return Restored(tensor.shape[::-1], [tensor], True)
         shape = tensor.shape if stored == plain else (tensor.shape[0], tensor.shape[2], tensor.shape[1])
         return Restored(shape, [tensor], stored != plain, plain)
 

@@ -15,6 +15,11 @@ def is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower()
 
 
+def is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is [in_features, out_features]."""
+    return type(module).__name__ == "Conv1D"
+
+
 def is_experts(module: nn.Module) -> bool:
     return any(value.ndim == 3 and name.endswith("_proj") for name, value in module.named_parameters(recurse=False))
 
@@ -32,7 +37,7 @@ class Trace:
                 stand_in = torch.full((), _VALUE if value.is_floating_point() else 0, dtype=value.dtype)
                 setattr(module, name, nn.Parameter(stand_in.expand(value.shape), requires_grad=False))
             is_linear = isinstance(module, nn.Linear) and "router" not in type(module).__name__.lower()
-            if is_linear or is_experts(module):
+            if is_linear or is_transposed_linear(module) or is_experts(module):
                 module.forward = partial(self._matrix, module)
             elif isinstance(module, nn.Embedding):
                 module.forward = partial(self._embedding, module)  # type: ignore[method-assign]
@@ -52,7 +57,8 @@ class Trace:
     def _matrix(self, module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x = (*args, *kwargs.values())[0]
         self.inputs.setdefault(module, self._address(x))
-        return x.new_full((*x.shape[:-1], getattr(module, "out_features", x.shape[-1])), _VALUE)
+        width = module.nf if is_transposed_linear(module) else getattr(module, "out_features", x.shape[-1])
+        return x.new_full((*x.shape[:-1], width), _VALUE)
 
     def _norm(self, module: nn.Module, _: Any, output: Any) -> None:
         if isinstance(output, Tensor):

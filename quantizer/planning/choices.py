@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from model_registry import FEED_FORWARD, ROLES, TABLES, Target, module_name
 from quantizer.core import Options, QuantizeError, allocates, some
-from quantizer.layouts import layout_to_fit
+from quantizer.layouts import LAYOUTS, layout_to_fit
 from quantizer.model import Assignment, Group, Member, Model, Schemes, has_tied_tables
 from schemes import IQ4_NL, Scheme, get_scheme
 
@@ -37,14 +37,21 @@ class _Choice:
             return target.role in self.roles
         return bool(self.glob(tensor) or self.glob(module_name(tensor)))
 
-    def takes(self, member: Member) -> bool:
+    def takes(self, member: Member, group: Group) -> bool:
         matrix, target = member
         if self.glob is None:
-            return target.role in self.roles and (target.rule.quantize == "by_role" or self.scheme is None)
+            return target.role in self.roles and (self.scheme is None or _by_role(target, group, self.scheme))
         if target.role in TABLES and self.scheme:  # A glob like `*` has always meant the layers.
             return False
         stacked = matrix.expert is not None
         return self.names(matrix.tensor.name, target) or (stacked and self.names(f"{matrix.name}.weight", target))
+
+
+def _by_role(target: Target, group: Group, scheme: Scheme) -> bool:
+    """A matrix that only the plug-in can serve must not cost a standard scheme its stock server."""
+    if target.rule.quantize == "with_plugin":
+        return not LAYOUTS[0].serves(scheme) and not group.loader_fault(scheme)
+    return target.rule.quantize == "by_role"
 
 
 def _choice(flag: str | None, selector: str, scheme: Scheme | None) -> _Choice:
@@ -102,7 +109,7 @@ def choose_schemes(model: Model, recipe: Recipe, options: Options) -> Selection:
     for group in model.groups:
         last = []
         for member in group.members:
-            used.update(taken := [index for index, choice in enumerate(choices) if choice.takes(member)])
+            used.update(taken := [index for index, choice in enumerate(choices) if choice.takes(member, group)])
             obeyed.update(i for i in taken if i == taken[-1] or choices[i].scheme == choices[taken[-1]].scheme)
             last.append(taken[-1] if taken else -1)
         if max(last) >= 0:
@@ -143,6 +150,8 @@ def check_shapes(assignment: Assignment) -> None:
             raise QuantizeError(
                 f"{scheme.name} codes rows together, and {group.name} is read a row at a time; use one like rfi6"
             )
+        if scheme and (reason := group.loader_fault(scheme)):
+            raise QuantizeError(f"{group.name} cannot be served, since {reason}; use a scheme like rfa_rot or rfi8")
         for matrix, _ in group.members:
             if scheme and not scheme.takes(matrix.rows, matrix.columns):
                 pattern, (rows, columns) = re.sub(r"(?<=\.)\d+(?=\.)", "*", matrix.name), scheme.shape_multiple

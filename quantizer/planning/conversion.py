@@ -49,6 +49,8 @@ def convert(model: Model, assignment: Assignment, layout: Layout) -> Conversion:
             if rule.split and not rule.foreign:
                 parts = tuple(target.place.prefix + part for part in rule.split)
                 stacks[name] = Stack(experts=tensor.shape[0], parts=parts, transposed=model.stacks[name].plain)
+            elif rule.inputs_first:
+                stacks[name] = Stack(experts=0, parts=(), transposed=True)
         else:
             made = list(_whole_tensor(tensor, model.restored(name)))
         for task, label, count in made:
@@ -129,7 +131,7 @@ def _whole_tensor(tensor: Logical, restored: Restored) -> Iterator[tuple[Task, s
 
 def decode_tasks(name: str, restored: Restored, dtype: str) -> Iterator[Convert]:
     slots, first, matrices = {"weight": Slot(name, dtype, restored.shape)}, 0, restored.matrices()
-    step = len(matrices) // restored.shape[0] if restored.transposed else 1
+    step = len(matrices) // restored.shape[0] if restored.transposed and len(restored.shape) > 2 else 1
     for start in range(0, len(matrices), step):
         matrix, *beside = matrices[start : start + step]
         yield Convert("decode", matrix, None, slots, first, restored.transposed, beside=tuple(beside))

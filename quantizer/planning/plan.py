@@ -24,6 +24,7 @@ from .conversion import Conversion, conversion_notes, convert
 from .experts import groups_of, super_expert_note, super_experts
 from .fit.fit import Fit, fit
 from .recipes import Recipe, precision_of, with_precision
+from .unquantized import unserved_notes
 from .tasks import Shard, place
 
 
@@ -58,6 +59,7 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
         layout = layout_to_fit(model, name, recipe.roles.values())
         kept = dict.fromkeys(groups_of(model, supers) if layout.needs_plugin else ())
         pinned, sensitivity = {*selection.pinned, *by_hand, *kept}, measured.sensitivity if measured else {}
+        pinned |= {g for g in model.groups if g.target.rule.quantize == "with_plugin" and not layout.needs_plugin}
         assignment, fitted = fit(model, assignment.requesting(kept), pinned, layout, recipe, options, sensitivity)
         name = layout.name
     elif not any(assignment.requested.values()):
@@ -73,6 +75,7 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
         splits.require(tp, expert_parallel)
     conversion = convert(model, assignment, layout)
     notes += [*side_files(model.checkpoint).notes, *fitted.notes, *layout_notes]
+    notes += unserved_notes(model, assignment, layout.needs_plugin)
     notes += [super_expert_note(model, assignment, supers, layout.needs_plugin)] if supers else []
     notes += [*_unmeasured_note(assignment, measured), *conversion_notes(model, conversion, layout)]
     shards = place(conversion.tasks, parse_size(options.shard_size))

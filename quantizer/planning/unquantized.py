@@ -1,9 +1,10 @@
-"""Says which weights a plan leaves in 16 bits or more, and why."""
+"""Says which weights a plan leaves in 16 bits or more, and why, and which it should leave for vLLM."""
 
 import re
 from collections import Counter
+from fnmatch import fnmatchcase
 
-from model_registry import TABLES, Target, why_not_quantized
+from model_registry import TABLES, UNSERVED, Target, why_not_quantized
 from quantizer.model import Assignment, Model, has_tied_tables
 
 
@@ -16,6 +17,15 @@ def unquantized_shares(model: Model, assignment: Assignment) -> dict[str, float]
         counts[_cause(model, target, tied, grouped=False)] += tensor.weights
     total = sum(model.checkpoint.tensors[name].weights for name in model.targets)
     return {cause: count / total for cause, count in counts.most_common() if count}
+
+
+def unserved_notes(model: Model, assignment: Assignment, plugin: bool) -> list[str]:
+    fault = UNSERVED.get(model.checkpoint.sizes.model_type)
+    if fault is None or (plugin and not fault.in_plugin_layout):
+        return []
+    if not any(fnmatchcase(group.name, fault.glob) for group, _ in assignment.quantized()):
+        return []
+    return [f"{fault.reason}, and will not load this output; to serve it there, pass --exclude '{fault.glob}'"]
 
 
 def _cause(model: Model, target: Target, tied: bool, grouped: bool) -> str:
@@ -33,4 +43,6 @@ def _cause(model: Model, target: Target, tied: bool, grouped: bool) -> str:
     if target.rule.quantize == "by_name":
         reason = why_not_quantized(model.checkpoint.sizes.model_type, target.place.rest) or "it is small or sensitive"
         return f"{target.place.rest}, since {reason}"
+    if target.rule.quantize == "with_plugin":
+        return f"{target.place.rest}, which vLLM loads in few schemes; --set {role}=rfa_rot would take it"
     return f"{role}, which --set {role}=same would take"

@@ -85,6 +85,8 @@ def _pairs(after: Restored, before: Restored) -> Iterator[tuple[Matrix, Matrix]]
     turned = after.transposed or before.transposed
 
     def matrices(side: Restored) -> list[Matrix]:
+        if len(side.shape) == 2 and turned and not side.transposed:
+            return [Matrix(side.tensors[0].name, side.shape[1], side.shape[0], side.tensors[0], transposed=True)]
         if len(side.tensors) > 1 or len(side.tensors[0].shape) != 3:
             return side.matrices()
         stack = side.tensors[0]

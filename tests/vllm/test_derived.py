@@ -29,6 +29,10 @@ OTHERS = (
     "glm4_moe",
     "mistral3",
     "qwen3_vl_moe",
+    "gpt2",
+    "bloom",
+    "falcon",
+    "exaone",
 )
 
 

@@ -21,7 +21,7 @@ from schemes.int8 import NO_SCHEME
 from schemes.kernels.configs import use_tuned
 from schemes.kernels.device import uses_triton
 
-from . import native_fp8, tables
+from . import adapters, native_fp8, tables
 from .experts import PackedExpertsMethod
 from .linear import PackedLinearMethod
 from .loading import ACTIVATIONS_KEY, wants_int8
@@ -46,6 +46,7 @@ class NibblewiseConfig(QuantizationConfig):
             tables.register_layers()
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        adapters.before_building()
         self._served.rename(hf_to_vllm_mapper.apply_list)
 
     @classmethod
@@ -84,7 +85,7 @@ class NibblewiseConfig(QuantizationConfig):
             return scheme and tables.PackedTableMethod(scheme)
         if not isinstance(layer, LinearBase):
             return None
-        if (scheme := self._served.linear(prefix, self.packed_modules_mapping)) is None:
+        if (scheme := self._served.linear(adapters.name_of(prefix), self.packed_modules_mapping)) is None:
             return UnquantizedLinearMethod()
         if scheme == FP8_BLOCK and native_fp8.serves_linear(layer):
             return native_fp8.CountedFp8Linear(self._served)

@@ -14,7 +14,7 @@ from quantizer.formats import plugin_suffix
 from schemes import Scheme
 from schemes.nn import QuantizedLinear, Rows
 
-from . import loading
+from . import adapters, loading
 from .served import Served
 
 
@@ -80,6 +80,8 @@ class PackedLinearMethod(LinearMethodBase):
         for suffix, name in self._names.items():
             dtype = layer.quantized.bank.staged[suffix].dtype
             loading.add_placeholder(layer, name, dtype, partial(self._load, layer, suffix))
+            by_row = self._scheme.tensors(*self._scheme.codec.tile)[suffix].row_span > 0
+            adapters.let_rows_be_reordered(getattr(layer, name), name, by_row)
         if padded_rows(layer.prefix) and not hasattr(layer, "weight"):
             layer.weight = torch.empty(0)
 

@@ -42,7 +42,7 @@ def items_of(model: Model, pinned: Collection[Group], apart: Collection[Group] |
     """
     items: dict[object, Item] = defaultdict(list)
     for group in model.groups:
-        target, by_role = group.target, all(target.rule.quantize == "by_role" for _, target in group.members)
+        target, by_role = group.target, all(t.rule.quantize in ("by_role", "with_plugin") for _, t in group.members)
         if group not in pinned and by_role and target.role in _BY_ROLE | _TABLES:
             together = target.place.prefix, None if apart is None else (group in apart, target.rule.part == "down")
             items[group if target.expert is None else together].append(group)
@@ -104,6 +104,7 @@ def build_menus(
                 not all(scheme.takes(matrix.rows, matrix.columns) for matrix in group.matrices)
                 or (group.target.role == "embedding" and not scheme.has_independent_rows)
                 or layout.group_refusal(group, scheme)
+                or group.loader_fault(scheme)
                 or not goal.splits(group, scheme)
                 for group, *_ in alike.values()
             ):

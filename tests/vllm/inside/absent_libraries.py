@@ -31,8 +31,19 @@ def install():
     accept_sparse_attention()
     if os.environ.get("MODEL_TYPE") == "deepseek_v4":
         _name_deepseek_v4_tensors_as_on_a_gpu()
-    if classes := os.environ.get("MODEL_CLASSES"):
+    if os.environ.get("MODEL_TYPE", "").startswith("qwen4_exp"):
+        _build_qwen4_exp(os.environ.get("MODEL_CLASSES") or "nvidia")
+    elif classes := os.environ.get("MODEL_CLASSES"):
         _choose_classes(*classes.split("."))
+
+
+def _build_qwen4_exp(maker):
+    """Its attention insists on FlashAttention."""
+    torch.cuda.get_device_properties = lambda *_: MagicMock(gcnArchName="gfx942")
+    package = importlib.import_module("vllm.models.qwen4_exp")
+    model, attention = (importlib.import_module(f"{package.__name__}.{maker}.{file}") for file in ("model", "qsa"))
+    vars(package).update({key: value for key, value in vars(model).items() if key in package.__all__})
+    attention.is_flash_attn_varlen_func_available = lambda: True
 
 
 def _choose_classes(name, maker):

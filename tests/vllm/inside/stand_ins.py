@@ -24,7 +24,7 @@ def store_in_cache(keys, values, key_cache, value_cache, slots, *_):
 
 
 def attend(
-    queries, key_cache, value_cache, out, query_starts, lengths, scale, _causal, _alibi, window, table, cap, *rest
+    queries, key_cache, value_cache, out, query_starts, lengths, scale, _causal, alibi, window, table, cap, *rest
 ):
     assert not cap and rest[1] is None, "soft caps and sinks have no stand-in"
     for request, length in enumerate(lengths.tolist()):
@@ -37,7 +37,8 @@ def attend(
         )
         age = positions[length - len(q) :, None] - positions
         hidden = (age < 0) | (age >= window) if window > 0 else age < 0
-        chances = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+        bias = 0 if alibi is None else alibi[:, None, None] * age
+        chances = (torch.einsum("qhd,khd->hqk", q, k) * scale - bias).masked_fill(hidden, -torch.inf).softmax(-1)
         out[own] = torch.einsum("hqk,khd->qhd", chances, v)
 
 
@@ -88,7 +89,8 @@ def _name_absent_operations():
     def absent(*_):
         raise NotImplementedError("a compiled operation of vLLM has no stand-in")
 
-    for name in ("gelu_tanh_and_mul", "gelu_and_mul", "silu_and_mul", "silu_and_mul_with_clamp", "situ_and_mul"):
+    gated = ("gelu_tanh_and_mul", "gelu_and_mul", "silu_and_mul", "silu_and_mul_with_clamp", "situ_and_mul")
+    for name in (*gated, "gelu_new"):
         if not hasattr(torch.ops._C, name):
             setattr(torch.ops._C, name, absent)
 
