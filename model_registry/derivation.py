@@ -108,8 +108,9 @@ def _block_rules(config: ModelConfig, role: str, matrices: dict[str, Evidence]) 
     feed_forward = role in ("routed_expert", "shared_expert", "dense_mlp")
     parts = {rest: part_of(rest, feed_forward) for rest in matrices}
     last = "down" if feed_forward else "o"
-    if last not in parts.values() and len(matrices) > 1:
-        parts[[*matrices][-1]] = last
+    final = [*matrices][-1]
+    if last not in parts.values() and len(matrices) > 1 and not why_not_quantized(config.model_type, final):
+        parts[final] = last
     sharing, kept = defaultdict[object, list[str]](list), set[str]()
     for rest, item in matrices.items():
         parts[rest] = last if item.row_parallel else parts[rest]

@@ -27,19 +27,19 @@ _TEXT_CLASSES = {
 
 # In a derived family, by model type: the matrices below a layer that only a glob selects, and why.
 _KEPT = {
-    "(?!minicpm3).*": ((r"kv_b_proj", "vLLM keeps a 16-bit copy of it"),),
+    "(?!minicpm3).*": ((r"kv_b_proj", "vLLM keeps a 16-bit copy of it"),),  # MiniCPM3's is a plain linear layer.
     ".*": ((r"indexer|compressor", "vLLM reads it unquantized"),),
 }
-UNNAMED = "unnamed"  # The plug-in's last word for a module that vLLM builds without a name.
-# Likewise, the keys that their rules get because of how vLLM builds or loads them.
+
+UNNAMED = "unnamed"  # What the plug-in calls a module that vLLM builds without a name.
 _WITH_PLUGIN: dict[str, Any] = {"quantize": "with_plugin"}
+# In a derived family, by model type: the keys that a rule gets because of how vLLM builds or loads its matrix.
 _AMENDED: dict[str, tuple[tuple[str, dict[str, Any]], ...]] = {
     "falcon|bloom|llama4": ((r"query_key_value|[qkv]_proj", _WITH_PLUGIN | {"reordered": True}),),
     "falcon_h1": ((r"^mamba\.", _WITH_PLUGIN),),  # It has another layer's number: see `usual_name`.
     "gemma3n": ((r"^laurel\.", _WITH_PLUGIN),),  # It is narrower than stock kernels' tiles.
     "minicpm3": ((r"q_a_proj", _WITH_PLUGIN | {"server": [f"self_attn.{UNNAMED}"]}),),
 }
-
 
 
 class Unserved(NamedTuple):

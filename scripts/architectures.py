@@ -59,7 +59,7 @@ def shortfall(source: Path, work: Path) -> str | None:
     taken = sum(matrix.weights for matrix in matrices if report.tensors[matrix.name].scheme != "keep")
     if (share := taken / sum(matrix.weights for matrix in matrices)) < _ENOUGH:
         causes = (cause for cause, own in report.unquantized.items() if own > 0.005 and " would " not in cause)
-        return f"{share:.0%} taken; left: {'; '.join(causes)}"
+        return f"{share:.1%} taken; left: {'; '.join(causes)}"
     measured = load_file(saved)
     if sum(group.weights for group in model.groups if group.name in measured) < _ENOUGH * taken:
         return next(note[:200] for note in report.notes if "no importance was measured" in note)

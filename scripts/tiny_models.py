@@ -128,8 +128,8 @@ def _shrunk(raw: dict[str, Any]) -> dict[str, Any]:
     own.pop("per_layer_config", None)
     for key, nested in raw.items():
         if key in ("vision_config", "audio_config") and nested:
-            own[key] = {"deepstack_visual_indexes": []} | nested | {k: v for k, v in _TOWER.items() if k in nested}
-            own[key] |= _OWN.get(nested.get("model_type", ""), {})
+            tower = {k: v for k, v in _TOWER.items() if k in nested} | _OWN.get(nested.get("model_type", ""), {})
+            own[key] = {"deepstack_visual_indexes": []} | nested | tower
         elif key.endswith("_config") and isinstance(nested, dict) and key in own:
             own[key] = _shrunk(nested)
     return own | _OWN.get(raw.get("model_type", ""), {})

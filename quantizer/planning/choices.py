@@ -137,6 +137,8 @@ def _check_unused(choice: _Choice, model: Model) -> None:
             f"{choice.flag} matches nothing; this model's roles are {roles}, and a glob must match a whole "
             "name, like '*.layers.0.*' (`quantize inspect` lists the names)"
         )
+    if choice.scheme is not None and any(model.targets[name].rule.quantize == "with_plugin" for name in named):
+        raise QuantizeError(f"{choice.flag} matches only matrices that vLLM loads in few schemes; use one like rfa_rot")
     if choice.scheme is not None:
         raise QuantizeError(
             f"{choice.flag} matches only tensors that must stay unquantized or that no rule describes "

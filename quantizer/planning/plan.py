@@ -24,8 +24,8 @@ from .conversion import Conversion, conversion_notes, convert
 from .experts import groups_of, super_expert_note, super_experts
 from .fit.fit import Fit, fit
 from .recipes import Recipe, precision_of, with_precision
-from .unquantized import unserved_notes
 from .tasks import Shard, place
+from .unquantized import unserved_notes
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
         assignment, fitted = fit(model, assignment.requesting(kept), pinned, layout, recipe, options, sensitivity)
         name = layout.name
     elif not any(assignment.requested.values()):
+        if {group.target.rule.quantize for group in model.groups} == {"with_plugin"} and not options.exclude:
+            raise QuantizeError(
+                "no matrix would be quantized: vLLM loads this model in few schemes; use one like rfa_s"
+            )
         cause = f" ({notes[-1]})" if notes else ""
         raise QuantizeError(f"no matrix would be quantized{cause}; name some with --set, or pass --family")
     check_shapes(assignment)

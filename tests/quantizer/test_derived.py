@@ -9,11 +9,12 @@ import torch
 
 from quantizer import Options, QuantizeError, perplexity, plan, quantize
 from quantizer.checkpoint import Folder, open_checkpoint
-from quantizer.layerwise import Tokenizer
+from quantizer.layerwise import InputRouted, Tokenizer, WeightProducts, replaced_forward
 from quantizer.model import read_model
 from scripts.architectures import shortfall
-from scripts.tiny_models import tiny_model
-from tests.support.checkpoints import contents, edit_json, load, refused, succeeds, write
+from scripts.tiny_models import load_tiny_model, tiny_model
+from tests.support import sampled
+from tests.support.checkpoints import config_of, contents, edit_json, load, refused, succeeds, write
 
 
 def groups_of(folder):
@@ -21,13 +22,67 @@ def groups_of(folder):
     return {tuple(target.place.rest for _, target in group.members): group.target.rule for group in groups}
 
 
-@pytest.mark.parametrize("model_type", ["phi3", "nemotron_h", "granitemoehybrid", "glm4_moe_lite", "opt", "lfm2"])
+SAMPLE = ("phi3", "nemotron_h", "granitemoehybrid", "glm4_moe_lite", "opt", "lfm2", "llama4_text", "gpt2", "mamba")
+OTHERS = ("bloom", "falcon", "falcon_h1", "minicpm3", "gemma3n_text", "exaone", "sarvam_moe", "kimi_linear")
+
+
+@pytest.mark.parametrize("model_type", sampled([*SAMPLE, *OTHERS], *SAMPLE))
 def test_it_is_quantized_whole_calibrated_and_measured(tmp_path, model_type):
     assert shortfall(tiny_model(model_type, tmp_path / "source"), tmp_path) is None
 
 
-def test_llama_4s_experts_are_quantized_and_their_calibration_is_said_to_be_missing(tmp_path):
-    assert "no importance was measured for" in shortfall(tiny_model("llama4_text", tmp_path / "source"), tmp_path)
+def test_what_is_left_is_named(tmp_path):
+    assert "kv_b_proj, since vLLM" in shortfall(tiny_model("deepseek_v32", tmp_path / "source"), tmp_path)
+
+
+@pytest.mark.parametrize(("model_type", "leaf"), [("falcon", "query_key_value"), ("gpt2", "c_attn")])
+def test_what_vllms_loader_rearranges_takes_only_schemes_that_survive_it(tmp_path, out, model_type, leaf):
+    source, harmed = tiny_model(model_type, tmp_path / "source"), {"falcon": "tcq4", "gpt2": "fp8_channel"}[model_type]
+    with pytest.raises(QuantizeError, match="cannot be served, since vLLM"):
+        plan(source, "rfa_s", options=Options(set={f"*.{leaf}": harmed}))
+    quantize(source, "rfa_s", out)
+    assert config_of(out)["quantization_config"]["format_version"] == 3  # An older plug-in must refuse it.
+
+
+def test_a_standard_scheme_leaves_what_only_the_plug_in_serves(tmp_path):
+    report = plan(tiny_model("falcon", tmp_path / "falcon"), "mxfp4", options=Options(set={"attention": "same"}))
+    assert report.layout == "compressed-tensors"
+    assert any("query_key_value, which vLLM loads in few schemes" in cause for cause in report.unquantized)
+    source = tiny_model("gpt2", tmp_path / "gpt2")
+    for scheme, chosen in (("mxfp4", {}), ("rfa", {"attention": "mxfp4"})):
+        with pytest.raises(QuantizeError, match="in few schemes; use one like rfa"):
+            plan(source, scheme, options=Options(set=chosen))
+
+
+def test_an_output_that_vllm_will_not_load_is_told_with_its_remedy(tmp_path):
+    source = tiny_model("glm5_next", tmp_path / "source")
+    usual, mended = (
+        " ".join(plan(source, "rfa_s", options=Options(exclude=own)).notes) for own in ([], ["*.self_attn.*"])
+    )
+    assert "pass --exclude '*.self_attn.*'" in usual and "will not load" not in mended
+    assert "is transposed" not in usual
+
+
+def test_a_product_with_a_weight_is_seen_as_a_call_of_its_module():
+    linear, x, seen = torch.nn.Linear(4, 6), torch.randn(2, 5, 4), []
+    with WeightProducts({linear: lambda _, inputs, outputs: seen.append((*inputs, outputs))}):
+        product = linear.weight @ x.mT
+    ((inputs, outputs),) = seen
+    assert inputs.equal(x) and outputs.equal(product.mT)
+    torch.testing.assert_close(product, linear.weight @ x.mT)
+
+
+def test_llama_4s_layer_gives_the_same_while_it_is_watched(tmp_path):
+    block = load_tiny_model(tiny_model("llama4_text", tmp_path / "source")).model.layers[0].feed_forward
+    experts, x = InputRouted(block.experts), torch.randn(1, 40, 256)
+
+    def usual(tokens, chosen, weights):
+        gate, up = torch.einsum("tnk,tk->tn", experts.gate_up_proj[chosen[:, 0]], tokens).chunk(2, -1)
+        return torch.einsum("tnk,tk->tn", experts.down_proj[chosen[:, 0]], experts.act_fn(gate) * up) * weights
+
+    expected = block(x)
+    with replaced_forward(block.experts, experts.forward_through(usual)):
+        torch.testing.assert_close(block(x), expected)
 
 
 def test_groups_and_norms_are_those_of_the_forward_pass(tmp_path):
@@ -43,7 +98,7 @@ def test_groups_and_norms_are_those_of_the_forward_pass(tmp_path):
     assert offsets == [1, 0]
 
 
-@pytest.mark.parametrize("model_type", ["granitemoehybrid", "llama4_text"])
+@pytest.mark.parametrize("model_type", ["granitemoehybrid", "llama4_text", "gpt2"])
 def test_the_draft_is_the_derived_family(tmp_path, model_type):
     source, family = tiny_model(model_type, tmp_path / "source"), tmp_path / "family.toml"
     family.write_text(succeeds("inspect", source, "--draft").stdout)

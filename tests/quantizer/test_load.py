@@ -95,6 +95,13 @@ def test_derived_families(tmp_path, out, packed, model_type):
     assert check(out) == ({"rfa_rot"} if packed else set())
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", ["gpt2", "falcon"])
+def test_linear_layers_of_other_classes_are_decoded(tmp_path, out, packed, model_type):
+    quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out)
+    assert check(out) == set()
+
+
 @pytest.fixture
 def llama(tmp_path, out):
     source = with_tokenizer(tiny(tmp_path / "source", "LlamaForCausalLM", **SMALL, num_hidden_layers=1))

@@ -44,6 +44,37 @@ def test_log_probabilities(vllm, tmp_path, out, model_type):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("model_type", ["falcon", "bloom", "llama4_text"])
+def test_reordered_rows_on_two_ranks(vllm, tmp_path, out, model_type):
+    quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out)
+    assert vllm.gaps(out, tensor_parallel_size=1 if ON_GPU else 2).max() < 1e-3
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "glm5_next",
+        "hy_v4",
+        "mimo_v2_flash",
+        "mistral4",
+        "qwen4",
+        "qwen4_moe",
+        "qwen4_exp",
+        "gemma3n_text",
+        "kimi_linear",
+        "sarvam_moe",
+        "param2moe",
+        "gpt_bigcode",
+    ],
+)
+def test_it_loads(vllm, tmp_path, out, model_type):
+    options = Options(exclude=["*.self_attn.*"] if model_type == "glm5_next" else [])
+    quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out, options=options)
+    check_loading(vllm, out, model_type, language_model_only=True)
+
+
+@pytest.mark.sweep
 def test_a_tied_table_on_two_ranks(vllm, tmp_path, out):
     """The second rank's share of this vocabulary ends in padding."""
     quantize(
