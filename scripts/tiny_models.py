@@ -44,6 +44,7 @@ _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _TOWER: dict[str, Any] = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 128}
 _TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "out_hidden_size": _HIDDEN}
 _TOWER |= {"num_heads": 2, "deepstack_visual_indexes": [0]}
+_KDA = {"num_heads": _HEADS, "head_dim": 64, "short_conv_kernel_size": 4}
 _MAMBA_LAYERS = {"layer_types": ["mamba", "attention"], "num_hidden_layers": 2}
 # Where a default does not survive shrinking, or lacks what the releases have and vLLM reads.
 _OWN: dict[str, dict[str, Any]] = {
@@ -54,7 +55,8 @@ _OWN: dict[str, dict[str, Any]] = {
     "qwen3_vl_moe_text": {"norm_topk_prob": True, "head_dim": 128},
     "glm5_next_text": {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
-    "kimi_linear": {"mla_use_nope": True},
+    "kimi_linear": {"mla_use_nope": True, "first_k_dense_replace": 1}
+    | {"linear_attn_config": {"kda_layers": [1, 2], "full_attn_layers": [3], **_KDA}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"intermediate_size": 512},
     "falcon_mamba": {"intermediate_size": 512},

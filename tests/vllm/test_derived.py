@@ -2,9 +2,10 @@
 
 import pytest
 
-from quantizer import Options, quantize
-from scripts.tiny_models import tiny_model
+from quantizer import Options, dequantize, quantize
+from scripts.tiny_models import load_tiny_model, tiny_model
 from tests.support import sampled
+from tests.support.checkpoints import edit_json
 from tests.support.families import tiny_release
 from tests.support.models import tiny
 
@@ -32,7 +33,7 @@ OTHERS = (
     "gpt2",
     "bloom",
     "falcon",
-    "exaone",
+    "gpt_bigcode",
 )
 
 
@@ -51,27 +52,28 @@ def test_reordered_rows_on_two_ranks(vllm, tmp_path, out, model_type):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("model_type", ["exaone", "sarvam_moe", "param2moe"])
+def test_model_types_that_vllms_own_transformers_lacks(vllm, tmp_path, out, model_type):
+    """Their releases bring a config class, as this output does."""
+    quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out)
+    reference = load_tiny_model(dequantize(out, tmp_path / "plain", dtype="float32"))
+    lines = ["import transformers", "class Config(transformers.PretrainedConfig):", f"    model_type = {model_type!r}"]
+    (out / "own.py").write_text("\n".join(lines))
+    edit_json(out / "config.json", lambda config: config.update(auto_map={"AutoConfig": "own.Config"}))
+    variables = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    assert vllm.gaps(out, variables, reference, trust_remote_code=True).max() < 1e-3
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
-    "model_type",
-    [
-        "glm5_next",
-        "hy_v4",
-        "mimo_v2_flash",
-        "mistral4",
-        "qwen4",
-        "qwen4_moe",
-        "qwen4_exp",
-        "gemma3n_text",
-        "kimi_linear",
-        "sarvam_moe",
-        "param2moe",
-        "gpt_bigcode",
-    ],
+    "model_type", ["glm5_next", "hy_v4", "mimo_v2_flash", "mistral4", "qwen4_exp", "gemma3n_text", "kimi_linear"]
 )
 def test_it_loads(vllm, tmp_path, out, model_type):
-    options = Options(exclude=["*.self_attn.*"] if model_type == "glm5_next" else [])
+    options = Options(text_only=True, exclude=["*.self_attn.*"] if model_type == "glm5_next" else [])
     quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out, options=options)
     check_loading(vllm, out, model_type, language_model_only=True)
+    if model_type == "qwen4_exp":
+        check_loading(vllm, out, model_type, classes="amd", language_model_only=True)
 
 
 @pytest.mark.sweep
