@@ -29,6 +29,7 @@ from .quirks import (
     UNSERVED,
     USED_BY_WEIGHT,
     is_draft_table,
+    is_reordered,
     is_tower,
     llama_cpp_names,
     needs_bos,

@@ -125,6 +125,11 @@ def amendments(model_type: str, rest: str) -> dict[str, Any]:
     return _look_up(_AMENDED, model_type, rest) or {}
 
 
+def is_reordered(model_type: str, module: str) -> bool:
+    """By vLLM's name for the module."""
+    return "vision" not in module and "reordered" in amendments(model_type.removesuffix("_text"), module)
+
+
 def usual_name(config: Any, module: str) -> str:
     """vLLM numbers Falcon-H1's Mamba blocks after the last layer."""
     if config.model_type == "falcon_h1" and (place := re.fullmatch(r"model\.(\d+)\.mixer\.(.+)", module)):

@@ -23,6 +23,7 @@ from .plugin_config import (
     plugin_entry,
     plugin_suffix,
     read_plugin_config,
+    rows_can_be_reordered,
 )
 from .statistics import Measurements, read_measurements
 from .tuning import add_tuning, read_tuning, tuned_for_this_card

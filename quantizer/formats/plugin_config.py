@@ -52,6 +52,12 @@ def plugin_suffix(scheme: Scheme, suffix: str) -> str:
     return "weight_scale_inv" if suffix == "weight_scale" and scheme == FP8_BLOCK else suffix
 
 
+def rows_can_be_reordered(scheme: Scheme) -> bool:
+    """Whether a loader may do so by reordering the rows of the stored tensors."""
+    spans = (spec.row_span for spec in scheme.tensors(*scheme.codec.tile).values())
+    return scheme.has_independent_rows and max(spans) == 1
+
+
 def read_plugin_config(raw: Mapping[str, Any]) -> PluginConfig:
     name = "the quantization_config in config.json"
     entry = checked(_Entry, raw, name, FORMAT_VERSION, "restore it")

@@ -18,6 +18,7 @@ from model_registry import (
 )
 from quantizer.checkpoint import FLOATS, Checkpoint, Logical, Matrix, is_mlx, split
 from quantizer.core import QuantizeError, some
+from quantizer.formats import rows_can_be_reordered
 from schemes import Scheme
 
 from .evidence import derived_description
@@ -76,10 +77,8 @@ class Group:
         """What vLLM's loader would do to it that the scheme does not survive."""
         if self.target.rule.inputs_first and scheme.codes_suffix == "weight":
             return f"vLLM would transpose the codes of {scheme.name}"
-        if self.target.rule.reordered:
-            spans = {spec.row_span for spec in scheme.tensors(*scheme.codec.tile).values()}
-            if not scheme.has_independent_rows or max(spans) > 1:
-                return f"vLLM reorders its rows, which {scheme.name} codes together"
+        if self.target.rule.reordered and not rows_can_be_reordered(scheme):
+            return f"vLLM reorders its rows, which {scheme.name} codes together"
         return None
 
     def bytes_in(self, scheme: Scheme | None) -> int:

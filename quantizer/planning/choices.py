@@ -152,7 +152,7 @@ def check_shapes(assignment: Assignment) -> None:
             raise QuantizeError(
                 f"{scheme.name} codes rows together, and {group.name} is read a row at a time; use one like rfi6"
             )
-        if scheme and (reason := group.loader_fault(scheme)):
+        if scheme and group.target.rule.inputs_first and (reason := group.loader_fault(scheme)):
             raise QuantizeError(f"{group.name} cannot be served, since {reason}; use a scheme like rfa_rot or rfi8")
         for matrix, _ in group.members:
             if scheme and not scheme.takes(matrix.rows, matrix.columns):

@@ -16,6 +16,7 @@ from quantizer.model import (
     check_sizes,
     expert_count,
     find_gaps,
+    split_fault,
     with_quantization,
 )
 
@@ -55,11 +56,12 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
     assignment = Assignment.keeping(model).requesting({**schemes, **dict.fromkeys(by_hand)})
     supers = super_experts(measured.expert_peaks) if measured else []
     fitted, name = Fit(), options.layout
+    # These are taken only where that costs neither the layout nor the tensor parallel size that was asked for.
+    optional = [g for g in model.groups if g.target.rule.quantize == "with_plugin" and g not in selection.pinned]
     if allocates(options):
         layout = layout_to_fit(model, name, recipe.roles.values())
-        kept = dict.fromkeys(groups_of(model, supers) if layout.needs_plugin else ())
+        kept = dict.fromkeys(groups_of(model, supers) if layout.needs_plugin else optional)
         pinned, sensitivity = {*selection.pinned, *by_hand, *kept}, measured.sensitivity if measured else {}
-        pinned |= {g for g in model.groups if g.target.rule.quantize == "with_plugin" and not layout.needs_plugin}
         assignment, fitted = fit(model, assignment.requesting(kept), pinned, layout, recipe, options, sensitivity)
         name = layout.name
     elif not any(assignment.requested.values()):
@@ -69,6 +71,9 @@ def make_plan(model: Model, recipe: Recipe, options: Options, measured: Measurem
             )
         cause = f" ({notes[-1]})" if notes else ""
         raise QuantizeError(f"no matrix would be quantized{cause}; name some with --set, or pass --family")
+    elif uncut := {g: fault for g in optional if (fault := split_fault(model, g, schemes.get(g), options.tp or 1))}:
+        assignment = assignment.requesting(dict.fromkeys(uncut))
+        notes.append(f"{some(g.name for g in uncut)} stay unquantized: {next(iter(uncut.values()))}")
     check_shapes(assignment)
     layout, assignment, layout_notes = choose_layout(model, assignment, name)
     if supers and layout.needs_plugin:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from model_registry import TABLES, UNSERVED, Target, why_not_quantized
@@ -19,13 +20,16 @@ def unquantized_shares(model: Model, assignment: Assignment) -> dict[str, float]
     return {cause: count / total for cause, count in counts.most_common() if count}
 
 
-def unserved_notes(model: Model, assignment: Assignment, plugin: bool) -> list[str]:
+def unserved_notes(model: Model, assignment: Assignment, plugin: bool) -> Iterator[str]:
+    """These are not refused, since transformers runs such an output."""
+    quantized = assignment.quantized()
+    for group, scheme in quantized:
+        if reason := group.loader_fault(scheme):
+            yield f"{group.name} cannot be served, since {reason}; to serve it, use a scheme like rfa_rot or rfi8"
+            break
     fault = UNSERVED.get(model.checkpoint.sizes.model_type)
-    if fault is None or (plugin and not fault.in_plugin_layout):
-        return []
-    if not any(fnmatchcase(group.name, fault.glob) for group, _ in assignment.quantized()):
-        return []
-    return [f"{fault.reason}, and will not load this output; to serve it there, pass --exclude '{fault.glob}'"]
+    if fault and (fault.in_plugin_layout or not plugin) and any(fnmatchcase(g.name, fault.glob) for g, _ in quantized):
+        yield f"{fault.reason}, and will not load this output; to serve it there, pass --exclude '{fault.glob}'"
 
 
 def _cause(model: Model, target: Target, tied: bool, grouped: bool) -> str:

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import torch
 
-from quantizer import Options, QuantizeError, perplexity, plan, quantize
+from quantizer import Options, QuantizeError, dequantize, perplexity, plan, quantize, verify
 from quantizer.checkpoint import Folder, open_checkpoint
 from quantizer.layerwise import InputRouted, Tokenizer, WeightProducts, replaced_forward
 from quantizer.model import read_model
@@ -35,13 +35,30 @@ def test_what_is_left_is_named(tmp_path):
     assert "kv_b_proj, since vLLM" in shortfall(tiny_model("deepseek_v32", tmp_path / "source"), tmp_path)
 
 
-@pytest.mark.parametrize(("model_type", "leaf"), [("falcon", "query_key_value"), ("gpt2", "c_attn")])
-def test_what_vllms_loader_rearranges_takes_only_schemes_that_survive_it(tmp_path, out, model_type, leaf):
-    source, harmed = tiny_model(model_type, tmp_path / "source"), {"falcon": "tcq4", "gpt2": "fp8_channel"}[model_type]
-    with pytest.raises(QuantizeError, match="cannot be served, since vLLM"):
-        plan(source, "rfa_s", options=Options(set={f"*.{leaf}": harmed}))
-    quantize(source, "rfa_s", out)
+def test_a_scheme_that_vllms_loader_would_spoil_is_told(tmp_path):
+    falcon, gpt2 = (tiny_model(model_type, tmp_path / model_type) for model_type in ("falcon", "gpt2"))
+    report = plan(falcon, "rfa_s", options=Options(set={"*.query_key_value": "tcq4"}))
+    assert any("cannot be served, since vLLM reorders" in note for note in report.notes)
+    with pytest.raises(QuantizeError, match="cannot be served, since vLLM would transpose"):
+        plan(gpt2, "rfa_s", options=Options(set={"*.c_attn": "fp8_channel"}))
+
+
+def test_transposed_matrices_survive_being_kept_quantized_again_and_dequantized(tmp_path, out):
+    source = tiny_model("gpt2", tmp_path / "source")
+    first = quantize(source, "rfi8", tmp_path / "first", options=Options(set={"attention": "rfi8"})).output
+    quantize(first, "rfi6", out, options=Options(exclude=["*.attn.*", "*.0.mlp.c_fc"]))
     assert config_of(out)["quantization_config"]["format_version"] == 3  # An older plug-in must refuse it.
+    assert verify(out, first).problems == ()
+    plain = load(dequantize(out, tmp_path / "plain"))
+    for name, tensor in load(source).items():
+        assert (plain[name] - tensor).float().norm() <= 0.05 * tensor.float().norm(), name
+
+
+def test_what_only_the_plug_in_serves_costs_no_layout_or_parallel_size_that_was_asked_for(tmp_path):
+    report = plan(tiny_model("falcon_h1", tmp_path / "falcon_h1"), "rfa_s", options=Options(tp=2))
+    assert any("in_proj stay unquantized: TP 2 does not divide the 1 Mamba groups" in note for note in report.notes)
+    options = Options(target_bits=8, layout="compressed-tensors")
+    assert plan(tiny_model("falcon", tmp_path / "falcon"), "rfa_s", options=options).layout == options.layout
 
 
 def test_a_standard_scheme_leaves_what_only_the_plug_in_serves(tmp_path):

@@ -52,6 +52,22 @@ def test_reordered_rows_on_two_ranks(vllm, tmp_path, out, model_type):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("scheme", ["fp8_channel", "nvfp4"])
+@pytest.mark.parametrize("model_type", ["falcon", "bloom", "llama4_text"])
+def test_reordered_rows_with_other_kinds_of_scales(vllm, tmp_path, out, model_type, scheme):
+    quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out, options=Options(set={"*.self_att*": scheme}))
+    assert vllm.gaps(out).max() < 1e-3
+
+
+@pytest.mark.sweep
+def test_rows_that_cannot_be_reordered_are_refused(vllm, tmp_path, out):
+    quantize(
+        tiny_model("falcon", tmp_path / "source"), "rfa_s", out, options=Options(set={"*.query_key_value": "tcq4"})
+    )
+    assert "which tcq4 codes together" in vllm.ask("log_probabilities", out)["error"]
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["exaone", "sarvam_moe", "param2moe"])
 def test_model_types_that_vllms_own_transformers_lacks(vllm, tmp_path, out, model_type):
     """Their releases bring a config class, as this output does."""

@@ -10,8 +10,10 @@ from typing import Any
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 
-from model_registry import UNNAMED, usual_name
-from quantizer.formats import PLUGIN_METHOD
+from model_registry import UNNAMED, is_reordered, usual_name
+from quantizer.core import QuantizeError
+from quantizer.formats import PLUGIN_METHOD, rows_can_be_reordered
+from schemes import Scheme
 
 
 def before_building() -> None:
@@ -27,6 +29,15 @@ def name_of(prefix: str) -> str:
         block, frame = frame.f_locals.get("prefix"), frame.f_back
         prefix = f"{block}.{UNNAMED}" if block and isinstance(block, str) else ""
     return usual_name(get_current_vllm_config().model_config.hf_text_config, prefix)
+
+
+def check_reordering(prefix: str, scheme: Scheme) -> None:
+    """Trellis codes would load without complaint, and compute something else."""
+    model_type = get_current_vllm_config().model_config.hf_text_config.model_type
+    if is_reordered(model_type, prefix) and not rows_can_be_reordered(scheme):
+        raise QuantizeError(
+            f"vLLM reorders the rows of {prefix}, which {scheme.name} codes together; quantize it with one like rfa_rot"
+        )
 
 
 def let_rows_be_reordered(placeholder: Any, name: str, by_row: bool) -> None:

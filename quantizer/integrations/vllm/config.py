@@ -87,6 +87,7 @@ class NibblewiseConfig(QuantizationConfig):
             return None
         if (scheme := self._served.linear(adapters.name_of(prefix), self.packed_modules_mapping)) is None:
             return UnquantizedLinearMethod()
+        adapters.check_reordering(prefix, scheme)
         if scheme == FP8_BLOCK and native_fp8.serves_linear(layer):
             return native_fp8.CountedFp8Linear(self._served)
         return PackedLinearMethod(scheme, self._served)
