@@ -67,9 +67,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "mistral4": {"qk_nope_head_dim": 32, "head_dim": 64},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
     | {"indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"},
-    "sarvam_moe": {"embedding_dropout": 0.0, "use_bias": False, "use_qkv_bias": False, "use_qk_norm": True}
-    | {"score_function": "sigmoid", "moe_router_enable_expert_bias": True},
-    "param2moe": {"rope_theta": 1e4, "use_qk_norm": True, "score_function": "sigmoid"},
+    "gpt_bigcode": {"num_key_value_heads": 1},
     "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1, 0], "moe_layer_freq": [0, 1, 1], "layernorm_epsilon": 1e-5}
     | {"swa_num_attention_heads": _HEADS, "swa_num_key_value_heads": 4, "swa_head_dim": 64, "sliding_window_size": 129}
     | {"add_swa_attention_sink_bias": True},

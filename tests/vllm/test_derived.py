@@ -35,6 +35,14 @@ OTHERS = (
     "falcon",
     "gpt_bigcode",
 )
+# The settings that vLLM reads, which transformers saves under other names or not at all.
+_BAILING = {"num_experts": 8, "use_qk_norm": True, "score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+_BAILING |= {"moe_shared_expert_intermediate_size": 192, "use_bias": False, "use_qkv_bias": False}
+RELEASED_SETTINGS = {
+    "exaone": {"activation_function": "silu", "layer_norm_epsilon": 1e-5},
+    "sarvam_moe": _BAILING | {"num_shared_experts": 1, "embedding_dropout": 0.0, "use_rmsnorm": True},
+    "param2moe": _BAILING | {"num_shared_experts": 2, "moe_shared_expert_intermediate_size": 384, "rope_theta": 5e5},
+}
 
 
 @pytest.mark.parametrize("model_type", sampled([*SAMPLE, *OTHERS], *SAMPLE))
@@ -68,12 +76,13 @@ def test_rows_that_cannot_be_reordered_are_refused(vllm, tmp_path, out):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model_type", ["exaone", "sarvam_moe", "param2moe"])
+@pytest.mark.parametrize("model_type", RELEASED_SETTINGS)
 def test_model_types_that_vllms_own_transformers_lacks(vllm, tmp_path, out, model_type):
     """Their releases bring a config class, as this output does."""
     quantize(tiny_model(model_type, tmp_path / "source"), "rfa_s", out)
     reference = load_tiny_model(dequantize(out, tmp_path / "plain", dtype="float32"))
     lines = ["import transformers", "class Config(transformers.PretrainedConfig):", f"    model_type = {model_type!r}"]
+    lines += [f"    {name} = {value!r}" for name, value in RELEASED_SETTINGS[model_type].items()]
     (out / "own.py").write_text("\n".join(lines))
     edit_json(out / "config.json", lambda config: config.update(auto_map={"AutoConfig": "own.Config"}))
     variables = {"HF_MODULES_CACHE": str(tmp_path / "modules")}

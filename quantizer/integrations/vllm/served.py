@@ -32,7 +32,8 @@ class Served:
                 self._unclaimed[layer].add(_EXPERTS)
             elif place.stack:
                 self._unclaimed[layer].add(module)
-                for name in config.server.linears.get(place.rest, [place.rest]):
+                # Whether vLLM fuses it may depend on the model's config, as in Kimi Linear.
+                for name in (*config.server.linears.get(place.rest, ()), place.rest):
                     self._linears[layer, name][module] = scheme
 
     def rename(self, renamed: Callable[[list[str]], list[str]]) -> None:
