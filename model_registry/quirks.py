@@ -39,6 +39,7 @@ _AMENDED: dict[str, tuple[tuple[str, dict[str, Any]], ...]] = {
     "falcon_h1": ((r"^mamba\.", _WITH_PLUGIN),),  # It has another layer's number: see `usual_name`.
     "gemma3n": ((r"^laurel\.", _WITH_PLUGIN),),  # It is narrower than stock kernels' tiles.
     "minicpm3": ((r"q_a_proj", _WITH_PLUGIN | {"server": [f"self_attn.{UNNAMED}"]}),),
+    "param2moe": ((r"attention\.dense", {"server": ["self_attn.o_proj"]}),),
 }
 
 
