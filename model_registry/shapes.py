@@ -53,6 +53,8 @@ class Shapes:
             width = _section(self._text, "vision_config").get("hidden_size")
             size = Size("vision_config.hidden_size", frozenset([width]), False) if type(width) is int else ANY
             return _facing(target, ANY, size) if rule.quantize != "never" else ()
+        if rule.part and rest.startswith("laurel."):  # Gemma 3n's low-rank MLP
+            return _facing(target, self._first("laurel_rank"), self.hidden)
         if rule.role in FEED_FORWARD and rule.part:
             inner = self._inner(rule.role).times(2 if rest.endswith(("gate_up_proj", "input_linear")) else 1)
             return _facing(target, inner, self.expert_input if rule.role == "routed_expert" else self.hidden)

@@ -61,6 +61,11 @@ def test_what_only_the_plug_in_serves_costs_no_layout_or_parallel_size_that_was_
     assert plan(tiny_model("falcon", tmp_path / "falcon"), "rfa_s", options=options).layout == options.layout
 
 
+@pytest.mark.sweep
+def test_a_low_rank_mlp_is_not_taken_for_a_misfit(tmp_path):
+    assert "should have an axis" not in " ".join(plan(tiny_model("gemma3n_text", tmp_path / "source"), "rfa_s").notes)
+
+
 def test_a_standard_scheme_leaves_what_only_the_plug_in_serves(tmp_path):
     report = plan(tiny_model("falcon", tmp_path / "falcon"), "mxfp4", options=Options(set={"attention": "same"}))
     assert report.layout == "compressed-tensors"
