@@ -90,7 +90,7 @@ def test_checksums_join(first, second):
     assert join(zlib.crc32(first), zlib.crc32(second), len(second)) == zlib.crc32(first + second)
 
 
-@pytest.mark.parametrize("example", ["v1/plugin", "v1/compressed-tensors", "v1/quark", "v2/plugin"])
+@pytest.mark.parametrize("example", ["v1/plugin", "v1/compressed-tensors", "v1/quark", "v2/plugin", "v3/plugin"])
 def test_a_released_checkpoint_still_opens(out, toy_codec, example):
     folder = STORED / example
     assert verify(folder).problems == ()
