@@ -21,6 +21,7 @@ from .kv_cache import KV_BYTES, KvCache, Workload
 from .parallel import can_be_pipelined, divided_counts, needs_an_expert_a_rank, stage_holds
 from .patterns import compress, expand, ranges
 from .quirks import (
+    KEPT_ENCODED,
     MLX_SHIFTED,
     MLX_TURNED,
     SGLANG_DRAFT,

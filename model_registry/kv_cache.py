@@ -87,6 +87,8 @@ class KvCache:
             )
         if self.has_states and not _state_size(self.config):
             notes.append("config.json does not tell the size of the linear-attention states, so they are not counted")
+        if self.config.model_type == "deepseek_v41":
+            notes.append("vLLM's padding of this model's KV cache is not counted, so it may be half as large again")
         return notes
 
     def _has_state(self, layer: int) -> bool:
@@ -108,10 +110,11 @@ class KvCache:
             return None, tokens * (rows["kv_a_proj_with_mqa"] * kv_bytes + index)
         if "wkv" in rows:
             ratio, recent = _compression(config, place.layer), workload.tokens(config.count("sliding_window"))
-            compressed = tokens // ratio if ratio else 0
-            compressors = (f"{place.prefix}attn.{owner}compressor.wkv.weight" for owner in ("", "indexer."))
-            pending = recent * sum(map(self.rows_of, compressors)) * _COMPRESSOR_BYTES
-            indexed = compressed * index if ratio == 4 else 0
+            owners = ("compressor.wkv", "indexer.compressor.wkv", "indexer.wk")
+            own, indexers, index_keys = (self.rows_of(f"{place.prefix}attn.{owner}.weight") for owner in owners)
+            compressed = tokens // ratio if ratio and own else 0  # In V4.1, some layers share another's.
+            pending = recent * (own + indexers) * _COMPRESSOR_BYTES
+            indexed = compressed * index if indexers or index_keys else 0
             return None, (recent + compressed) * rows["wkv"] * kv_bytes + indexed + pending
         parts = {target.rule.part: features for target, features in reversed(matrices)}
         heads, kv_heads = layer_heads(config, place.layer)

@@ -46,7 +46,7 @@ def _counts(config: ModelConfig, layers: Iterable[int]) -> Iterator[tuple[int | 
     yield count("o_groups"), "groups of attention outputs", False
     if vocabulary := count("vocab_size"):
         yield vocabulary + -vocabulary % _VOCABULARY_PADDING, "rows of padded vocabulary", False
-    if config.model_type == "deepseek_v4":
+    if config.model_type.startswith("deepseek_v4"):
         yield config.experts, "experts", False
     if config.model_type == "gpt_oss":
         yield count("intermediate_size"), "features in each expert", False
@@ -62,7 +62,7 @@ def needs_an_expert_a_rank(config: ModelConfig) -> bool:
 
 def can_be_pipelined(config: ModelConfig) -> bool:
     """Not if a layer reads another's KV cache."""
-    return not config.count("num_kv_shared_layers")
+    return not (config.count("num_kv_shared_layers") or config.model_type.startswith("deepseek_v41"))
 
 
 def stage_holds(config: ModelConfig, table: str, first: bool, last: bool) -> bool:

@@ -16,6 +16,9 @@ MLX_SHIFTED = (".input_layernorm", ".post_attention_layernorm", "model.norm", ".
 # Model types that transformers has only as the text model of another class.
 TRANSFORMERS_WRAPPERS = {"step3p5": "Step3p7ForConditionalGeneration"}
 
+# vLLM reads DeepSeek V4.1's n-gram tables only in their own FP8, so codes and scales are copied as plain tensors.
+KEPT_ENCODED = ".engram.embed"
+
 AUDIO = re.compile(r"audio|speech")  # in the names of a tower's tensors
 
 # Model types whose language model both vLLM and transformers load from the whole model's tensor names.

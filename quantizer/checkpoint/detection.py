@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from model_registry import KEPT_ENCODED
 from quantizer.core import QuantizeError
 from quantizer.formats import PLUGIN_METHOD, plugin_suffix, read_plugin_config
 from schemes import Scheme
@@ -28,7 +29,7 @@ _FOREIGN = {
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
     "trellis": "EXL3",
-    "q_weight": "EXL2",
+    "q_groups": "EXL2",  # Its `q_weight` is also a name in DeepSeek V4.1.
 }
 _FOREIGN_METHODS = ("gptq", "awq", "bitsandbytes", "exl2", "exl3", "aqlm", "hqq", "auto-round", "torchao", "gguf")
 _STACKED_ENDINGS = {"_blocks": "weight_packed", "_scales": "weight_scale", "_scale_inv": "weight_scale_inv"}
@@ -62,7 +63,8 @@ def resolve(stored: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str
     for module, parts in modules.items():
         found += _take_stacked(module, parts, config)
         declared_own = _take_own(module, ours[module], parts) if module in ours else None
-        found += filter(None, [declared_own or _take_quantized(module, f"{module}.weight", parts, config)])
+        if not module.endswith(KEPT_ENCODED):
+            found += filter(None, [declared_own or _take_quantized(module, f"{module}.weight", parts, config)])
         found += map(_plain_tensor, parts.values())
     return undo_conversion({tensor.name: tensor for tensor in found})
 

@@ -13,6 +13,7 @@ from tests.support.checkpoints import config_of, load, planned, refused, relativ
 from tests.support.families import shrunk, tiny_release
 from tests.support.family_configs import FAMILIES
 from tests.support.models import SETTINGS, tiny
+from tests.support.successors import SUCCESSORS
 from tests.support.tables import NAMES, full_size
 
 ROUTER = r"\.(gate|router|router\.proj)\.(weight|bias)$|e_score_correction_bias|router_bias"
@@ -66,6 +67,26 @@ def test_a_tiny_release_quantizes_verifies_and_dequantizes(tmp_path, out, family
         turned = family == "gpt_oss" and len(tensor.shape) == 3
         assert relative_error(plain[name], expected.transpose(1, 2) if turned else expected) < 0.006, name
     assert "unknown" not in {choice.role for choice in report.tensors.values()}
+
+
+@pytest.mark.parametrize(
+    ("family", "kept"),
+    [("step5", r"layers\.[02]\.self_attn\.([qkvg]_proj|sparse)"), ("deepseek_v41", r"engram\.(embed|[qk]_weight)")],
+)
+def test_what_vllm_reads_only_in_its_source_format_is_copied(tmp_path, out, family, kept):
+    source = write(tmp_path / "source", *SUCCESSORS[family]())
+    report = quantize(source, "rfa_s", out)
+    assert verify(out, source).problems == ()
+    assert "unknown" not in {choice.role for choice in report.tensors.values()}
+    names = [name for name in load(source) if re.search(kept, name)]
+    before, *written = map(load, (source, out, dequantize(out, tmp_path / "plain")))
+    assert len(names) >= 4 and all(same_bytes(before[name], after[name]) for after in written for name in names)
+
+
+def test_step_5_is_refused_for_stock_vllm(tmp_path):
+    source = write(tmp_path / "source", *SUCCESSORS["step5"]())
+    line = refused("--model", source, "--scheme", "mxfp4", "--layout", "compressed-tensors", "--dry-run")
+    assert "only as unquantized stacks; use --layout plugin" in line
 
 
 @pytest.mark.parametrize("architecture", SETTINGS)

@@ -185,6 +185,7 @@ def test_stacked_fp8_experts_are_cut_with_their_scales(tmp_path, out):
     ("change", "words"),
     [
         (lambda t, c: t.update({f"{DOWN}.qweight": torch.zeros(4, 4).int()}), "GPTQ or AWQ"),
+        (lambda t, c: t.update({f"{DOWN}.{part}": torch.zeros(4).int() for part in ("q_weight", "q_groups")}), "EXL2"),
         (lambda t, c: c.update(quantization_config={"quant_method": "gptq"}), "GPTQ"),
         (lambda t, c: t.pop(f"{DOWN}.weight_scale_inv"), f"{DOWN}.weight is F8_E4M3 but has no scale"),
         (lambda t, c: t.pop(f"{DOWN}.weight"), "no quantized weight to go with"),

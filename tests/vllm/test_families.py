@@ -9,8 +9,9 @@ from tests.support import sampled
 from tests.support.checkpoints import write
 from tests.support.families import tiny_release
 from tests.support.family_configs import FAMILIES
-from tests.support.models import saved, tiny
+from tests.support.models import saved, tiny, with_tokenizer
 from tests.support.sources import as_jang, stacked_as_mlx
+from tests.support.successors import SUCCESSORS
 
 from .harness import ON_GPU
 
@@ -19,9 +20,9 @@ ABSENT = {"STAND_IN_FOR_GPU_LIBRARIES": "1"}
 DRAFTS = {
     **{
         name: {"method": "mtp", "num_speculative_tokens": 1}
-        for name in ("step3", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
+        for name in ("step3", "step5", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "glm5")
     },
-    "deepseek_v4": {"method": "dspark", "num_speculative_tokens": 5},
+    **{name: {"method": "dspark", "num_speculative_tokens": 5} for name in ("deepseek_v4", "deepseek_v41")},
 }
 # Parameters that no checkpoint holds: the attention's optional scales, and the head that a draft borrows.
 OPTIONAL = r"\.(_?[qkv]_(scale|zero_point)|prob_scale|shared_head\.head\.weight)$"
@@ -46,7 +47,7 @@ def check_loading(vllm, out, family="", stock=False, classes="", **engine):
     )
     assert "error" not in result, result["error"]
     assert [name for name in result["unread"] if not name.startswith(unloaded_draft)] == []
-    borrowed = ["model.embed_tokens.weight", "lm_head.weight"] if draft and family == "deepseek_v4" else []
+    borrowed = ["model.embed_tokens.weight", "lm_head.weight"] if draft and family.startswith("deepseek_v4") else []
     assert [name for name in result["unfilled"] if not re.search(OPTIONAL, name)] == borrowed
     assert bool(result["served_by_us"]) != stock
 
@@ -83,6 +84,22 @@ def test_the_classes_for_each_makers_cards(vllm, tmp_path, out, family, classes,
     # With any quantization, vLLM 0.33's class for K3 fails where it would pad narrow experts.
     ranks = 1 if family == "kimi_k3" else 2
     check_loading(vllm, out, family, layout != "plugin", classes, tensor_parallel_size=ranks)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("family", "maker", "scheme"),
+    [
+        ("step5", "nvidia", "rfa_s"),
+        ("deepseek_v41", "nvidia", "rfa_s"),
+        ("deepseek_v41", "amd", "rfa_s"),
+        ("deepseek_v41", "nvidia", "mxfp4"),
+    ],
+)
+def test_families_that_only_vllm_has(vllm, tmp_path, out, family, maker, scheme):
+    quantize(with_tokenizer(write(tmp_path / "source", *SUCCESSORS[family]())), scheme, out)
+    engine = {"engram_config": {"cpu_offload": False}} if family == "deepseek_v41" else {}
+    check_loading(vllm, out, family, scheme == "mxfp4", f"{family}.{maker}", tensor_parallel_size=2, **engine)
 
 
 @pytest.mark.parametrize("family", sampled([name for name in FAMILIES if "fp8" not in name], "gpt_oss", "kimi_k2"))

@@ -12,7 +12,8 @@ from quantizer.pipeline.report import report_of
 from tests.support import sampled
 from tests.support.checkpoints import decoder, write
 from tests.support.families import shrunk
-from tests.support.models import tiny
+from tests.support.models import tiny, with_tokenizer
+from tests.support.successors import SUCCESSORS
 from tests.support.tables import SIZES, full_size
 
 from .harness import ON_GPU, VERSION
@@ -58,6 +59,19 @@ def test_weights_and_cache_are_within_a_tenth(vllm, tmp_path, out, family, layou
     assert real[0] == pytest.approx({part: report.memory_per_card[part] for part in ("weights", "kv_cache")}, rel=0.1)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("family", "kv_dtype", "engine", "least"),
+    [("step5", None, {}, 0.9), ("deepseek_v41", "fp8", {"engram_config": {"cpu_offload": False}}, 1 / 1.5)],
+)
+def test_the_cache_of_families_that_only_vllm_has(vllm, tmp_path, out, family, kv_dtype, engine, least):
+    """The plan says how far V4.1's may be off."""
+    options = Options(fit="2xH100", context=1_000_000, kv_dtype=kv_dtype, set={"feed_forward": "rfa_rot"})
+    report = quantize(with_tokenizer(write(tmp_path / "source", *SUCCESSORS[family]())), output=out, options=options)
+    real = as_the_serve_line_says(vllm, report, family, f"{family}.nvidia", **engine)
+    assert least < report.memory_per_card["kv_cache"] / real[0]["kv_cache"] < 1.1
+
+
 @pytest.mark.parametrize(
     ("name", "cards", "context"),
     sampled(
@@ -95,11 +109,11 @@ def test_an_uneven_pipeline_matches_transformers(vllm, tmp_path, out):
     assert vllm.gaps(out, variables, pipeline_parallel_size=2).max() < 1e-3
 
 
-def as_the_serve_line_says(vllm, report, family, **engine):
+def as_the_serve_line_says(vllm, report, family, classes="", **engine):
     line = report.serve[-1]
     flags = {key.replace("-", "_"): int(value) for key, value in re.findall(r"--(\S+) (\d+)(?!\S)", line)}
     variables = {"STAND_IN_FOR_GPU_LIBRARIES": "1", "MODEL_TYPE": family, "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
-    variables |= dict(re.findall(r"^(\w+)=(\S+)", line))
+    variables |= {"MODEL_CLASSES": classes} | dict(re.findall(r"^(\w+)=(\S+)", line))
     variables["NIBBLEWISE_FP8_WEIGHT_ONLY" if report.layout == "plugin" else "STAND_IN_FOR_STOCK_KERNELS"] = "1"
     real = vllm.ask(
         "memory",

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -20,6 +21,8 @@ def before_building() -> None:
     """vLLM has imported the model's class by now."""
     if module := sys.modules.get("vllm.models.qwen4_exp.nvidia.qsa"):
         _keep_the_index_apart(module.Qwen4ExpQSAAttention)
+    if module := sys.modules.get("vllm.models.step5.nvidia.model"):
+        _read_single_experts(module.Step5Model)
 
 
 def name_of(prefix: str) -> str:
@@ -63,6 +66,27 @@ def _keep_the_index_apart(attention: Any) -> None:
         stock(self, vllm_config=vllm_config, **settings)
 
     attention.__init__ = build
+
+
+@cache
+def _read_single_experts(decoder: Any) -> None:
+    """Step-5's loader takes experts only as unquantized stacks, but the layers that it builds take them one by one."""
+    stock = decoder.load_weights
+
+    def load_weights(model: Any, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        loaded = set[str]()
+
+        def others() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                if not (place := re.fullmatch(r"(layers\.(\d+)\.moe\.experts)\.(\d+\..+)", name)):
+                    yield name, tensor
+                elif model.start_layer <= int(place[2]) < model.end_layer:
+                    filled = model.get_submodule(place[1]).load_weights([(place[3], tensor)])
+                    loaded.update(f"{place[1]}.{parameter}" for parameter in filled)
+
+        return set(stock(model, others())) | loaded
+
+    decoder.load_weights = load_weights
 
 
 @cache

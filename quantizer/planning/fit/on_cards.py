@@ -81,6 +81,9 @@ def kv_cache_of(model: Model) -> KvCache:
     }
     for group in (group for group in model.groups if group.target.role in ATTENTION):
         layers[group.target.place.layer] += [(target, matrix.rows) for matrix, target in group.members]
+    for tensor, target in model.ungrouped():
+        if target.role in ATTENTION and target.rule.part and target.rule.quantize == "never" and target.place.stack:
+            layers[target.place.layer].append((target, tensor.shape[0]))
     if not any(layers.values()):
         raise QuantizeError("--fit found no attention layers to size the KV cache by; use --target-size")
 

@@ -48,21 +48,24 @@ def _build_qwen4_exp(maker):
 
 def _choose_classes(name, maker):
     """These models have classes of their own for each maker's cards, with loaders of their own."""
-    from vllm.config import VllmConfig
+    from vllm.config import EngramConfig, VllmConfig
     from vllm.platforms.cpu import CpuPlatform
     from vllm.platforms.interface import DeviceCapability
+    from vllm.triton_utils import tl
     from vllm.v1.worker.workspace import init_workspace_manager
 
     torch.cuda.get_device_properties = lambda *_: MagicMock(gcnArchName="gfx942")
-    torch.accelerator.empty_cache = lambda: None
+    torch.accelerator.empty_cache = torch.accelerator.current_device_index = lambda: None
     init_workspace_manager(torch.device("cpu"))
-    if name == "deepseek_v4":
+    tl.extra = MagicMock()
+    if name.startswith(("deepseek_v4", "step5")):
         CpuPlatform.get_device_capability = staticmethod(lambda *_, **__: DeviceCapability(9, 0))
         VllmConfig._validate_v1_model_runner = lambda _: (
             None
         )  # It refuses the draft, which only the GPU's runner can run.
+    EngramConfig.get_parallel_size = lambda *_: 1  # The one process's group is widened later.
     package = importlib.import_module(f"vllm.models.{name}")
-    files = ("model", "dspark" if name == "deepseek_v4" else "mtp")
+    files = {"deepseek_v4": ("model", "dspark"), "deepseek_v41": ("vl_model", "dspark")}.get(name, ("model", "mtp"))
     for module in (importlib.import_module(f"{package.__name__}.{maker}.{file}") for file in files):
         vars(package).update({key: value for key, value in vars(module).items() if key in package.__all__})
     if name == "deepseek_v32":

@@ -116,7 +116,7 @@ def memory(case):
                     and (spec := layer.get_kv_cache_spec(config))
                 }
             )
-        config.cache_config.kv_cache_layout = "BLHNC" if os.environ["MODEL_TYPE"] == "deepseek_v4" else "LBHNC"
+        config.cache_config.kv_cache_layout = "BLHNC" if os.environ["MODEL_TYPE"].startswith("deepseek_v4") else "LBHNC"
         groups, builder = planning.get_global_kv_cache_groups(config, specs), get_kv_cache_config_builder(config)
         held = (planning._project_kv_cache_groups_to_worker(groups, own) for own in specs)
         caches = [planning._max_memory_usage_bytes_from_groups(builder, config, own) for own in held]
