@@ -23,6 +23,7 @@ from .triton.inputs import input_kernel
 from .triton.int8_gemm import int8_gemm_kernel
 from .triton.pdl import OFF, TRIGGERS, WAITS
 from .triton.routing import combine_kernel, route_kernel
+from .triton.tiles import FROM_MEMORY
 
 # For fewer rows, Triton uses the older MMA on Hopper too.
 _LEAST_WGMMA_M = 8 if TorchVersion(triton.__version__) >= "3.8" else 16
@@ -80,13 +81,13 @@ def _mmas(x: Tensor, dtype: torch.dtype) -> int:
 
 
 def _mma_run(packed: Packed, config: GemmConfig, dtype: torch.dtype) -> int:
-    """How many neighbouring columns Triton gives one thread of NVIDIA's MMA. It bears on speed only."""
+    """How many neighbouring columns Triton gives one thread of NVIDIA's MMA. Results do not depend on it."""
     device = packed.codes.device
     if vendor(device) != "nvidia" or dtype == torch.float32 or packed.scheme == PLAIN or config.block_k % 128:
         return 0
     by_warpgroup = config.warps % 4 == 0 and config.block_n >= 64
-    if by_warpgroup and architecture(device).name in ("sm100", "sm103"):  # Its MMA reads no operand from registers.
-        return 0
+    if by_warpgroup and architecture(device).name in ("sm100", "sm103"):
+        return FROM_MEMORY.value
     if by_warpgroup and config.block_m >= _LEAST_WGMMA_M and has_wgmma(device):
         return 4 // dtype.itemsize
     return 8 // min(dtype.itemsize, packed.scales.itemsize)

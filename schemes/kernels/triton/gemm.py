@@ -6,7 +6,7 @@ import triton.language as tl
 from .convert import reciprocal
 from .dequant import load_row_scales, rotate_outputs, row_starts, weight_tile
 from .pdl import pdl_wait
-from .tiles import mma_order
+from .tiles import as_operand, mma_order
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def _tile(
     for step in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)):
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(x_rows + column, mask=used[:, None] if K % BLOCK_K == 0 else used[:, None] & (column < K), other=0)
-        w = mma_order(weight_tile(starts, factors, step, W, BLOCK_K, dtype), RUN)
+        w = as_operand(weight_tile(starts, factors, step, W, BLOCK_K, dtype), RUN)
         # Weights first: the MMA wants that operand's registers interleaved, which dequantizing does for free.
         acc = tl.dot(w, tl.trans(mma_order(x, 0 if ORDERED else RUN)), acc, "ieee", out_dtype=acc.dtype)
     result = tl.trans(acc.to(tl.float32) * (row_scales / factors)[:, None])

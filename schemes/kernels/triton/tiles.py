@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+# The RUN of an MMA that reads no operand from registers, as on sm100.
+FROM_MEMORY = tl.constexpr(-1)
+
 
 @triton.jit
 def interleave(tiles: tl.tuple) -> tl.tensor:
@@ -42,3 +45,12 @@ def mma_order(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
             tile = transpose_runs(tile, RUN // 2, 2, 2)
         tile = transpose_runs(tile, 4, 32 // RUN, RUN)
     return tile
+
+
+@triton.jit
+def as_operand(weights: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Triton would move a last reshape into shared memory, where no layout fits it. A copy hides the reshape."""
+    if RUN == FROM_MEMORY:
+        pack: tl.constexpr = 32 // weights.dtype.primitive_bitwidth
+        weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, True, pack)
+    return mma_order(weights, RUN)
