@@ -62,7 +62,7 @@ def needs_an_expert_a_rank(config: ModelConfig) -> bool:
 
 def can_be_pipelined(config: ModelConfig) -> bool:
     """Not if a layer reads another's KV cache."""
-    return not (config.count("num_kv_shared_layers") or config.model_type.startswith("deepseek_v41"))
+    return not (config.count("num_kv_shared_layers") or config.model_type == "deepseek_v41")
 
 
 def stage_holds(config: ModelConfig, table: str, first: bool, last: bool) -> bool:

@@ -62,9 +62,10 @@ def resolve(stored: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str
     found = []
     for module, parts in modules.items():
         found += _take_stacked(module, parts, config)
-        declared_own = _take_own(module, ours[module], parts) if module in ours else None
-        if not module.endswith(KEPT_ENCODED):
-            found += filter(None, [declared_own or _take_quantized(module, f"{module}.weight", parts, config)])
+        if module in ours and (declared_own := _take_own(module, ours[module], parts)):
+            found.append(declared_own)
+        elif not module.endswith(KEPT_ENCODED):
+            found += filter(None, [_take_quantized(module, f"{module}.weight", parts, config)])
         found += map(_plain_tensor, parts.values())
     return undo_conversion({tensor.name: tensor for tensor in found})
 
