@@ -8,7 +8,16 @@ from torch import Tensor
 
 from .backends import Backend
 from .codecs.base import Hints
-from .ldlq import OUTPUT_BLOCK, BlockLDL, block_ldl, has_two_sided, ldlq, residual_mixing, two_sided_ldlq
+from .ldlq import (
+    OUTPUT_BLOCK,
+    BlockLDL,
+    block_ldl,
+    has_two_sided,
+    ldlq,
+    residual_mixing,
+    two_sided_ldlq,
+    unbiasing_gain,
+)
 from .scheme import INPUT_VECTOR, OUTPUT_VECTOR, Scheme
 from .transforms import Transform
 
@@ -65,11 +74,14 @@ def _input_vector(transform: Transform, statistics: Statistics, x: Tensor) -> Te
     return _neutral_vector(transform, x.shape[1], x.device) if vector is None else vector
 
 
-def factorize(scheme: Scheme, hessian: Tensor, statistics: Statistics) -> BlockLDL | None:
+def factorize(scheme: Scheme, hessian: Tensor, statistics: Statistics, unbiased: bool = False) -> BlockLDL | None:
     """What `encode` needs of the Hessian [K, K]. Apart from it, because this synchronizes with the GPU."""
     if transform := scheme.input_transform:
         hessian = transform.hessian(hessian, _input_vector(transform, statistics, hessian), _backend_for(hessian))
-    return block_ldl(hessian, scheme.codec.column_order(hessian.diagonal()), scheme.codec.tile[1])
+    codec = scheme.codec
+    return block_ldl(
+        hessian, codec.column_order(hessian.diagonal()), codec.tile[1], unbiasing_gain(codec) if unbiased else 1.0
+    )
 
 
 def vector_for_ldlq(scheme: Scheme, hessian: Tensor, column_power: Tensor) -> Tensor:

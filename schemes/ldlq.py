@@ -11,6 +11,7 @@ from .codecs.base import Codec, Hints
 
 _LAZY_COLUMNS = 256  # that take the residuals of all earlier ones in one GEMM
 _SIMD_ROWS = 16
+_DISTORTION = 1.2  # a good codec's MSE on Gaussian weights, over the rate-distortion bound
 # Two-sided LDLQ knows the outputs' Hessian in blocks of so many rows, and rounds so many of each block at a time.
 OUTPUT_BLOCK, _OUTPUT_STEP = 64, 16
 
@@ -22,9 +23,10 @@ class BlockLDL(NamedTuple):
     between: Tensor  # [K, K]: how much of column i's residual column j takes, where i lies in an earlier block
     within: Tensor  # [K / B, B, B]: the same inside each block
     cost: Tensor  # [K]: D, the weight of each column's own squared error
+    gain: Tensor  # []: what each block is multiplied by before it is rounded
 
 
-def block_ldl(hessian: Tensor, order: Tensor, block_size: int) -> BlockLDL | None:
+def block_ldl(hessian: Tensor, order: Tensor, block_size: int, gain: float = 1.0) -> BlockLDL | None:
     """None if the Hessian [K, K] is too ill-conditioned."""
     backwards = order.flip(0)
     lower, failed = torch.linalg.cholesky_ex(hessian[backwards[:, None], backwards].div_(hessian.diagonal().mean()))
@@ -37,14 +39,19 @@ def block_ldl(hessian: Tensor, order: Tensor, block_size: int) -> BlockLDL | Non
     identity = torch.eye(block_size, device=hessian.device).expand_as(within)
     inverses = torch.linalg.solve_triangular(within, identity, upper=True, unitriangular=True)
     between = torch.einsum("kbi,bij->kbj", unit.flatten(0, 1), inverses).reshape(hessian.shape)
-    return BlockLDL(order, between, within, cost)
+    return BlockLDL(order, between, within, cost, cost.new_tensor(gain))
+
+
+def unbiasing_gain(codec: Codec) -> float:
+    """Rounding to the nearest shrinks weights by its relative MSE, and unlike noise that adds up over the layers."""
+    return 1 / (1 - _DISTORTION * 4.0**-codec.bits)
 
 
 def ldlq(codec: Codec, x: Tensor, ldl: BlockLDL, hints: Hints) -> dict[str, Tensor]:
     """Encodes float32 [N, K], and leaves the residual in `x`."""
     (rows, columns), (height, width) = x.shape, codec.tile
     padded = F.pad(x[:, ldl.order], (0, 0, 0, -rows % math.lcm(_SIMD_ROWS, height)))
-    quantizer = codec.block_quantizer(padded, hints._replace(importance=ldl.cost))
+    quantizer = codec.block_quantizer(padded * ldl.gain, hints._replace(importance=ldl.cost))
     work = padded.T.contiguous()  # [K, N]: the residual as far as it is rounded, the weights from there on
     step = max(1, _LAZY_COLUMNS // width) * width
     for start in range(0, columns, step):
@@ -53,7 +60,7 @@ def ldlq(codec: Codec, x: Tensor, ldl: BlockLDL, hints: Hints) -> dict[str, Tens
         for first in range(start, stop, width):
             own, block = slice(first, first + width), corrected[first - start : first - start + width]
             block.addmm_(ldl.between[start:first, own].T, work[start:first])
-            work[own] -= block
+            work[own] -= block.mul_(ldl.gain)
             quantizer.round(block, ldl.within[first // width], ldl.cost[own])
             work[own] += block
     x.copy_(work[ldl.order.argsort()].T[:rows])

@@ -18,7 +18,7 @@ from quantizer.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from quantizer.checkpoint.reader import Reader
 from quantizer.checkpoint.tensors import Matrix
 from quantizer.core.devices import cpu_count
-from quantizer.layerwise.runner import LoadedLayer, Runner
+from quantizer.layerwise.runner import LoadedLayer, Runner, in_batches
 from quantizer.model.model import read_model
 
 from .peers import Ggml, llm_compressor, llm_compressor_oneshot, write_plain
@@ -84,7 +84,7 @@ class Peers:
             groups_by_layer(read_model(self.source)),
         )
         found: dict[str, Tensor] = {}
-        with closing(runner.layers(self._sample(), None)) as layers:
+        with closing(runner.layers(in_batches(self._sample()), None)) as layers:
             for layer in layers:
                 found |= _layer_imatrix(Probe(runner.skeleton, layer.module, groups[layer.number]), layer)
         return found

@@ -7,6 +7,7 @@ from torch import Tensor
 from quantizer.checkpoint import Reader
 from quantizer.execution import Hessian, LdlqRows, Scheduler, StatisticsCache, Unit, written_weights
 from quantizer.model import Group, Model
+from schemes import Scheme
 from schemes.encoding import Statistics
 
 from .probe import groups_by_layer
@@ -37,6 +38,9 @@ class Backlog:
 
     def rest(self) -> list[Unit]:
         return [unit for units in self.waiting.values() for unit in units]
+
+    def scheme(self, group: Group) -> Scheme:
+        return self.waiting[group][0].scheme
 
     def importance(self, group: Group) -> Tensor:
         statistics = self.waiting[group][0].statistics

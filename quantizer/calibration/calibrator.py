@@ -8,13 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from quantizer.checkpoint import Reader
 from quantizer.core import Options, QuantizeError, allocates, calibrates, log, write_durably
 from quantizer.core.devices import device_kind, parse_devices
 from quantizer.execution import Hessian, Scheduler, Unit
 from quantizer.formats import Measurements, digest, read_measurements
-from quantizer.layerwise import Runner
+from quantizer.layerwise import Runner, in_batches
 from quantizer.model import Model, tables_of
 from quantizer.planning import Plan
 from quantizer.writer import Staging
@@ -68,12 +69,15 @@ class Calibrator:
         checkpoint, device = model.checkpoint, parse_devices(options.device)[0]
         sample = calibration_sample(checkpoint.store, options.calibrate_text)
         self._sequences, self._text = sample.sequences, sample.sequences[: sample.natural]
-        self.tokens, dtype = self._text.numel(), calibration_dtype(checkpoint, device, options.quick)
+        self._batches = in_batches(self._text, *[sample.openings] * (not options.quick))
+        self.tokens, dtype = sum(map(Tensor.numel, self._batches)), calibration_dtype(checkpoint, device, options.quick)
         self._runner = Runner(checkpoint, device, dtype, options.progress)
         # What the output's bytes depend on, beyond those of an uncalibrated run.
         threads = torch.get_num_threads() if device.type == "cpu" else None
         self.identity = {
-            "the calibration text or the tokenizer of the source": digest(sample.sequences.tolist()),
+            "the calibration text or the tokenizer of the source": digest(
+                [sample.sequences.tolist(), sample.openings.tolist()]
+            ),
             "the calibration's device or OMP_NUM_THREADS": digest([device_kind(str(device)), threads, str(dtype)]),
             "the version of torch or transformers": digest([version("torch"), version("transformers")]),
         }
@@ -104,16 +108,20 @@ class Calibrator:
     def _backward(self, staging: Staging, gradients: Path | None, measured: Measurements | None) -> dict[str, float]:
         """Saves each layer's gradients if it has a folder, and returns the sensitivities if it has the importance."""
         text = self._text if gradients else self._text[:: max(1, len(self._text) // _FEW_SEQUENCES)][:_FEW_SEQUENCES]
+        batches, of_text = self._batches if gradients else in_batches(text), len(in_batches(text))
         runner, groups, found = self._runner, groups_by_layer(self._model), dict[str, float]()
         labels = self._labels["forward"], self._labels["gradients"]
-        with closing(backward(runner, text, staging.work / "activations", labels)) as layers:
+        with closing(backward(runner, batches, staging.work / "activations", labels)) as layers:
             for layer in layers:
                 sums, sensitivity = GradientSums(), Sensitivity(measured.importance if measured else {})
                 watchers = [sensitivity.add, *([sums.add] if gradients else [])]
                 probe = Probe(runner.skeleton, layer.module, groups[layer.number])
                 try:
                     with watching_gradients(probe, watchers, sums.add_mixture):
-                        layer.run()
+                        for number, run in enumerate(layer.batches):
+                            if number == of_text:  # The openings have far more than their share of first tokens.
+                                watchers.remove(sensitivity.add)
+                            run()
                 except (NotImplementedError, RuntimeError) as error:
                     cause = str(error).partition("\n")[0]
                     log.warning(
@@ -133,7 +141,7 @@ class Calibrator:
         head = next((group for group in backlog.waiting if group and group.target.role == "head"), None)
         keep = slice(None if head else 0)
         if backlog.waiting:
-            with closing(runner.layers(self._text, label, keep, twice=not self._quick)) as layers:
+            with closing(runner.layers(self._batches * (1 if self._quick else 2), label, keep)) as layers:
                 if self._quick:
                     yield from quick_pass(runner.skeleton, layers, backlog)
                 else:

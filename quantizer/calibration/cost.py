@@ -13,9 +13,9 @@ from quantizer.layerwise import choose_dtype
 from quantizer.model import Group
 from quantizer.planning import Plan
 
-from .hessians import EXPERT_TOKENS
 from .probe import groups_by_layer
-from .tokens import CONTEXT, MOST_SEQUENCES, RANDOM_SEQUENCES, SEQUENCES
+from .stage import EXPERT_TOKENS
+from .tokens import CONTEXT, MOST_OPENINGS, MOST_SEQUENCES, OPENING, RANDOM_SEQUENCES, SEQUENCES
 
 _BFLOAT16_WIDTH = 512  # Narrower GEMMs gain nothing.
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda")
@@ -46,8 +46,9 @@ def calibration_dtype(checkpoint: Checkpoint, device: torch.device, quick: bool)
 
 
 def calibration_cost(plan: Plan, options: Options, tokens: int | None = None) -> CalibrationCost:
-    """Without `tokens`, a user's text is taken to be as long as it can be."""
-    tokens = tokens or CONTEXT * (MOST_SEQUENCES if options.calibrate_text else SEQUENCES - RANDOM_SEQUENCES)
+    """Without `tokens`, a user's text is taken to be as long as it can be, and the model to have no BOS."""
+    sequences = MOST_SEQUENCES if options.calibrate_text else SEQUENCES - RANDOM_SEQUENCES
+    tokens = tokens or CONTEXT * sequences + OPENING * MOST_OPENINGS * (not options.quick)
     checkpoint, layers = plan.model.checkpoint, groups_by_layer(plan.model)
     sizes, groups = checkpoint.sizes, [group for layer in layers.values() for group in layer]
     routed = (sizes.top_k or 1) / (sizes.experts or 1)

@@ -10,7 +10,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from model_registry import ATTENTION
 from quantizer.core import write_durably
 from quantizer.model import Group
 from schemes.encoding import Statistics
@@ -19,7 +18,8 @@ from schemes.ldlq import OUTPUT_BLOCK
 
 from .probe import Probe, Visit, weight_of
 
-_PRIOR_TOKENS = 32  # what an expert's own tokens are weighed against
+# An expert's outputs also count alike, for so many tokens and this share of its own: other text wakes other neurons.
+_PRIOR_TOKENS, _LEAST_PRIOR = 32, 0.2
 _DIAGONAL_SHARE, _DAMPING = 0.15, 0.1
 _MIXTURE = "experts"
 
@@ -74,17 +74,16 @@ class GradientSums:
         self._visits: dict[str, int] = defaultdict(int)
 
     def add(self, flow: Flow) -> None:
-        name, target, power = flow.group.name, flow.group.target, flow.squares.sum(1)
-        if target.expert is not None:  # Its tokens are of any size, so each counts by |g| |x|, not by the square.
-            sizes = torch.linalg.vector_norm(flow.inputs, dim=1, dtype=torch.float32)
-            self._outputs[name][0] += (sizes / power.sqrt().clamp(min=1e-20)) @ flow.squares
+        name, power = flow.group.name, flow.squares.sum(1)
+        # Each token counts by |g| |x|. By the square, a few would be all that counts.
+        weights = torch.linalg.vector_norm(flow.inputs, dim=1, dtype=torch.float32) / power.sqrt().clamp(min=1e-20)
+        self._outputs[name][flow.member] += weights @ flow.squares
+        if flow.group.target.expert is not None:
             self._visits[name] += len(power)
             return
         self._tokens[name][flow.member].append(power)
-        self._outputs[name][flow.member] += flow.squares.sum(0)
-        # The outputs of a head are strongly correlated. Elsewhere two-sided LDLQ gains under 5%.
-        if target.role in ATTENTION and target.rule.part != "o" and len(flow.weight) % OUTPUT_BLOCK == 0:
-            blocks = flow.gradient.view(len(power), -1, OUTPUT_BLOCK).transpose(0, 1)
+        if len(flow.weight) % OUTPUT_BLOCK == 0:
+            blocks = (flow.gradient * weights.sqrt()[:, None]).view(len(power), -1, OUTPUT_BLOCK).transpose(0, 1)
             self._blocks[name][flow.member] += blocks.mT @ blocks
 
     def add_mixture(self, gradient: Tensor) -> None:
@@ -96,9 +95,9 @@ class GradientSums:
             if len({len(each) for each in map(torch.cat, members.values())}) == 1:
                 found[f"tokens {name}"] = torch.stack([torch.cat(members[m]) for m in sorted(members)]).sum(0)
         for name, sums in self._outputs.items():
-            each = [floored(sums[member]) for member in sorted(sums)]
-            visits = self._visits.get(name)
-            found[f"outputs {name}"] = torch.cat(each) if visits is None else each[0] * visits + _PRIOR_TOKENS
+            found[f"outputs {name}"] = torch.cat([floored(sums[member]) for member in sorted(sums)])
+            if visits := self._visits.get(name):
+                found[f"outputs {name}"] += _LEAST_PRIOR + _PRIOR_TOKENS / visits
             if len(blocks := self._blocks[name]) == len(sums):
                 found[f"blocks {name}"] = _damped(torch.cat([blocks[member] for member in sorted(blocks)]))
         usable = {key: tensor.cpu() for key, tensor in found.items() if tensor.isfinite().all() and tensor.any()}
@@ -126,8 +125,8 @@ class Gradients:
             return torch.ones(tokens, device=self._device)
         return weights / weights.mean()
 
-    def of_outputs(self, group: Group) -> Statistics:
+    def with_outputs(self, group: Group, statistics: Statistics) -> Statistics:
         importance, blocks = (self._saved.get(f"{kind} {group.name}") for kind in ("outputs", "blocks"))
         if importance is None or len(importance) != sum(matrix.rows for matrix in group.matrices):
-            return Statistics()
-        return Statistics(output_importance=importance / importance.mean(), output_hessian=blocks)
+            return statistics
+        return statistics._replace(output_importance=importance / importance.mean(), output_hessian=blocks)

@@ -1,8 +1,8 @@
 """One layer's plain Hessians: sums of x x^T over the inputs. Each is too large to keep, so it is used and dropped."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Collection, Iterable
+from functools import cached_property, reduce
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,10 @@ from quantizer.model import Group
 
 from .probe import Probe
 
-EXPERT_TOKENS = 4096  # those that matter most
+_EXPERT_TOKENS = 4096  # those that matter most
 # Heavy, because the text that a model meets is never the text that it was calibrated on.
 _DAMPING, _EXPERT_DAMPING, _DOWN_DAMPING = 0.3, 0.65, 1.0
-_DIAGONAL_SHARE, LAYER_SHARE = 0.15, 0.35
+_DIAGONAL_SHARE, _LAYER_SHARE = 0.15, 0.35
 
 
 def shrunk(hessian: Tensor, tokens: int, prior: Tensor, least: float) -> Tensor:
@@ -32,6 +32,12 @@ def damped(hessian: Tensor, tokens: int, damping: float) -> Tensor:
     typical = torch.maximum(diagonal.median(), 1e-4 * diagonal.mean()).clamp(min=1e-30)
     diagonal.add_(typical * (damping * (1 + len(hessian) / tokens)))
     return hessian
+
+
+def layer_hessian(batches: Iterable[Tensor]) -> Tensor:
+    """Of all the tokens that reach a layer's experts, with a mean diagonal of 1."""
+    hessian = reduce(Tensor.add_, (x.T @ x for x in map(Tensor.float, batches)))
+    return hessian / hessian.diagonal().mean().clamp(min=1e-30)
 
 
 def _of_down(inner: Tensor, routing: Tensor) -> Tensor | None:
@@ -81,11 +87,11 @@ class Hessians:
         inputs, experts, weights = self._all_routed
         tokens, slots = experts.eq(expert).nonzero(as_tuple=True)
         routing, order = weights[tokens, slots].float().sort(descending=True, stable=True)
-        x, routing = inputs[tokens[order[:EXPERT_TOKENS]]], routing[:EXPERT_TOKENS, None]
+        x, routing = inputs[tokens[order[:_EXPERT_TOKENS]]], routing[:_EXPERT_TOKENS, None]
         if not group.shares_layer_input:
             return _of_down(self._probe.inner(F.linear(x, self._probe.gate_up[expert])).float(), routing)
         x = x * routing
-        return damped(shrunk(x.T @ x, len(x), self._layer_hessian, LAYER_SHARE), len(inputs), _EXPERT_DAMPING)
+        return damped(shrunk(x.T @ x, len(x), self._layer_hessian, _LAYER_SHARE), len(inputs), _EXPERT_DAMPING)
 
     @cached_property
     def _all_routed(self) -> tuple[Tensor, ...]:
@@ -93,5 +99,4 @@ class Hessians:
 
     @cached_property
     def _layer_hessian(self) -> Tensor:
-        hessian = torch.stack([inputs.float().T @ inputs.float() for inputs, _, _ in self._routed]).sum(0)
-        return hessian / hessian.diagonal().mean().clamp(min=1e-30)
+        return layer_hessian(inputs for inputs, _, _ in self._routed)

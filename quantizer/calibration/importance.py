@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quantizer.core import QuantizeError
 from quantizer.formats import Measurements
-from quantizer.layerwise import Runner
+from quantizer.layerwise import Runner, in_batches
 from quantizer.model import Group, Model, head_of
 
 from .probe import Probe, Visit, groups_by_layer
@@ -70,7 +70,7 @@ def expert_importance(groups: list[Group], powers: Tensor, tokens: list[float]) 
 def measure_importance(runner: Runner, model: Model, sequences: Tensor, label: str) -> Measurements:
     """Every token counts, the first of a sequence too: its huge activations are what must not be disturbed."""
     importance, expert_amax, groups = dict[str, Tensor](), {}, groups_by_layer(model)
-    with closing(runner.layers(sequences, label, keep=slice(None))) as layers:
+    with closing(runner.layers(in_batches(sequences), label, keep=slice(None))) as layers:
         for layer in layers:
             sums = _Sums(Probe(runner.skeleton, layer.module, groups[layer.number]))
             with sums.probe.watching(sums.linear, sums.expert):

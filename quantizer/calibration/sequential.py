@@ -14,6 +14,7 @@ from quantizer.core import log
 from quantizer.execution import BARRIER, Hessian, Unit
 from quantizer.layerwise import LoadedLayer, Skeleton
 from quantizer.model import Group
+from schemes.encoding import Statistics
 
 from .backlog import Backlog
 from .gradients import Gradients
@@ -43,7 +44,7 @@ def _layer(
         if waiting := [group for group in encoded if group in backlog.waiting]:
             stage = Stage(probe, trace, gradients, sites, quantized)
             for group in waiting:
-                fitted = stage.fit(group, backlog.importance(group))
+                fitted = stage.fit(group, backlog.scheme(group), backlog.importance(group))
                 yield _units(group, fitted, held[group], backlog, gradients, least_rows)
             del stage, fitted
         if encoded:
@@ -68,12 +69,14 @@ def _units(
     is_expert = group.target.expert is not None
     if fitted.hessian is None:
         return backlog.take(group, None)
+    statistics = Statistics(input_vector=fitted.input_vector)
     if views is None:
         log.warning(f"transformers rearranges {group.name}, so it gets no correction and no balancing by gradients")
-        return backlog.take(group, Hessian(fitted.hessian, is_expert))
-    weights, statistics = torch.cat(views).float(), gradients.of_outputs(group)
+        return backlog.take(group, Hessian(fitted.hessian, is_expert, unbiased=True), statistics)
+    weights, statistics = torch.cat(views).float(), gradients.with_outputs(group, statistics)
     if fitted.correct:
         statistics = statistics._replace(correction=bounded(fitted.correct(weights), weights))
     # The experts' gate and up share one input vector, which no single one may move.
     power = None if group.shares_layer_input else weights.square_().sum(0)
-    return backlog.take(group, Hessian(fitted.hessian, is_expert, power), statistics, None if is_expert else least_rows)
+    hessian = Hessian(fitted.hessian, is_expert, power, unbiased=True)
+    return backlog.take(group, hessian, statistics, None if is_expert else least_rows)

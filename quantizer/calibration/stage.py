@@ -11,21 +11,25 @@ from torch import Tensor
 
 from quantizer.layerwise import LoadedLayer
 from quantizer.model import Group
+from schemes import Scheme
+from schemes.encoding import vector_for_ldlq
 
 from .gradients import Gradients
-from .hessians import EXPERT_TOKENS, LAYER_SHARE, damped, shrunk
+from .hessians import damped, layer_hessian, shrunk
 from .probe import Probe
 from .regression import Regression, held_out
 from .trace import Event, Site, Trace, tapped
 
-_DIAGONAL_SHARE = 0.1
-_DAMPING, _EXPERT_DAMPING, _DOWN_DAMPING = 0.1, 0.3, 0.5
+EXPERT_TOKENS = 8192  # those that matter most
+_DIAGONAL_SHARE, _LAYER_SHARE, _DOWN_DIAGONAL_SHARE = 0.1, 0.2, 0.3
+_DAMPING, _EXPERT_DAMPING, _DOWN_DAMPING = 0.2, 0.5, 0.6
 _TRIAL_EXPERTS = 8
 
 
 class Fitted(NamedTuple):
     hessian: Tensor | None  # [K, K], damped
     correct: Callable[[Tensor], Tensor] | None = None  # from the weights [N, K] to their correction
+    input_vector: Tensor | None = None  # [K], if other groups share it
 
 
 class _Reached(BaseException):
@@ -44,6 +48,7 @@ class Stage:
         }
         self._sums: dict[Site, Regression] = {}
         self._routed: list[tuple[Tensor, ...]] = []
+        self._vectors: dict[Scheme, Tensor] = {}
         self._span = slice(0, 0)
         with tapped(probe, self._on_event), torch.no_grad():
             for self._batch, call in enumerate(layer.calls()):
@@ -83,11 +88,12 @@ class Stage:
         if not self._left:
             raise _Reached
 
-    def fit(self, group: Group, importance: Tensor) -> Fitted:
+    def fit(self, group: Group, scheme: Scheme, importance: Tensor) -> Fitted:
         """`importance` [K] has a mean of 1."""
-        if group.target.expert is not None:
-            fit = self._fit_gate_up if group.shares_layer_input else self._fit_down
-            return fit(group.target.expert) if self._routed else Fitted(None)
+        if (expert := group.target.expert) is not None:
+            if not self._routed:
+                return Fitted(None)
+            return self._fit_gate_up(expert, scheme) if group.shares_layer_input else self._fit_down(expert)
         if (sums := self._sums.pop(group, None)) is None:
             return Fitted(None)
         hessian = damped(shrunk(sums.hessian(), self._tokens, importance, _DIAGONAL_SHARE), self._tokens, _DAMPING)
@@ -113,14 +119,22 @@ class Stage:
     def _of_layer_input(self) -> tuple[Tensor, Tensor | None]:
         """What all experts' gate and up share: a Hessian, and the correction of their input."""
         sums = self._sums.pop("gate_up")
-        hessian, solution = sums.hessian(), sums.solution(sums.trial()) if "gate_up" in self._trace.values else None
-        return hessian / hessian.diagonal().mean().clamp(min=1e-30), solution
+        solution = sums.solution(sums.trial()) if "gate_up" in self._trace.values else None
+        return layer_hessian(inputs for inputs, *_ in self._routed), solution
 
-    def _fit_gate_up(self, expert: int) -> Fitted:
+    def _shared_vector(self, scheme: Scheme) -> Tensor | None:
+        if scheme.input_transform and scheme not in self._vectors:
+            power = torch.stack([weights.float().square().sum(0) for weights in self._probe.gate_up.data]).sum(0)
+            hessian = damped(self._of_layer_input[0].clone(), self._tokens, _EXPERT_DAMPING)
+            self._vectors[scheme] = vector_for_ldlq(scheme, hessian, power)
+        return self._vectors.get(scheme)
+
+    def _fit_gate_up(self, expert: int, scheme: Scheme) -> Fitted:
         (tokens, _, sizes), (prior, solution) = self._visits(expert), self._of_layer_input
         x = _by_size(self._all_routed[0][tokens], sizes)
-        hessian = damped(shrunk(x.T @ x, len(x), prior, LAYER_SHARE), self._tokens, _EXPERT_DAMPING)
-        return Fitted(hessian, None if solution is None else lambda weights: weights @ solution)
+        hessian = damped(shrunk(x.T @ x, len(x), prior, _LAYER_SHARE), self._tokens, _EXPERT_DAMPING)
+        correct = None if solution is None else lambda weights: weights @ solution
+        return Fitted(hessian, correct, self._shared_vector(scheme))
 
     def _down_sums(self, expert: int) -> tuple[Tensor, Regression]:
         """Each of a token's experts takes the share of its miss that needs the least change."""
@@ -144,10 +158,12 @@ class Stage:
         if not len(x):
             return Fitted(None)
         correct = (lambda _: sums.solution(self._down_trial)) if "down" in self._trace.values else None
-        return Fitted(damped(x.T @ x, len(x), _DOWN_DAMPING), correct)
+        hessian = x.T @ x
+        hessian = hessian.lerp_(hessian.diagonal().diag(), _DOWN_DIAGONAL_SHARE)
+        return Fitted(damped(hessian, len(x), _DOWN_DAMPING), correct)
 
 
 def _by_size(x: Tensor, gradients: Tensor) -> Tensor:
-    """Scaled so that each token counts by |g| |x| in a Hessian. By the square, a few would be all that counts."""
+    """Scaled so that each token counts by sqrt(|g|) |x| in a Hessian. Higher powers leave too few that count."""
     x = x.float()
-    return x * (gradients / x.norm(dim=1).clamp(min=1e-20)).sqrt()[:, None]
+    return x * (gradients.sqrt() / x.norm(dim=1).clamp(min=1e-20)).sqrt()[:, None]

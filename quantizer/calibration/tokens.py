@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from quantizer.checkpoint import Store
@@ -14,6 +15,7 @@ from quantizer.layerwise import WIKITEXT_SHA256, Tokenizer, blocks, read_corpus
 
 CONTEXT = 512
 SEQUENCES, RANDOM_SEQUENCES, MOST_SEQUENCES = 64, 16, 128
+OPENING, MOST_OPENINGS, _TOKENS_PER_OPENING, _CHAT_OPENINGS = 8, 512, 48, 8
 _SAMPLE = ("prose", "code", "chat", "languages")
 _REPLACED = 0.2
 _BLOCK = 16 * CONTEXT  # characters: enough for a sequence
@@ -25,6 +27,7 @@ class Sample(NamedTuple):
     sequences: Tensor
     # How many of them, from the first, are text. Random tokens reach rare experts, but mislead LDLQ.
     natural: int
+    openings: Tensor  # [count, OPENING]: short sequences, each with another first token
 
 
 def calibration_sample(store: Store, text: str | Path | Sequence[str] | None) -> Sample:
@@ -32,7 +35,23 @@ def calibration_sample(store: Store, text: str | Path | Sequence[str] | None) ->
     ids = _built_in(tokenizer, draw) if text is None else _own_text(tokenizer, text)
     natural = len(ids) // CONTEXT
     noise = [int(draw.random() * tokenizer.size) for _ in range(min(RANDOM_SEQUENCES, -(-natural // 3)) * CONTEXT)]
-    return Sample(tokenizer.chunks(ids[: natural * CONTEXT] + noise, CONTEXT), natural)
+    sequences = tokenizer.chunks(ids[: natural * CONTEXT] + noise, CONTEXT)
+    return Sample(sequences, natural, torch.tensor(_openings(tokenizer, ids, draw), dtype=torch.long).view(-1, OPENING))
+
+
+def _openings(tokenizer: Tokenizer, ids: list[int], draw: random.Random) -> list[list[int]]:
+    """Without BOS, any token may come first, and must become the attention sink. The text has too few such tokens."""
+    if tokenizer.bos is not None:
+        return []
+    by_token: dict[int, list[int]] = {}
+    for start in sorted(range(len(ids) - OPENING), key=lambda _: draw.random()):
+        by_token.setdefault(ids[start], ids[start : start + OPENING])
+    try:
+        chat = tokenizer.ids(tokenizer.template.render([{"role": "user", "content": "Hello"}], None), True)
+        chats = [(chat + ids)[:OPENING]] * _CHAT_OPENINGS
+    except (QuantizeError, ValueError):  # Such a model is not served chats.
+        chats = []
+    return [*chats, *by_token.values()][: min(MOST_OPENINGS, len(ids) // _TOKENS_PER_OPENING)]
 
 
 def _built_in(tokenizer: Tokenizer, draw: random.Random) -> list[int]:

@@ -20,10 +20,13 @@ _solving = threading.Lock()  # torch loads its CUDA solvers on first use, which 
 class Hessian:
     """Of one fused group's inputs. The threads of a process factorize it once."""
 
-    def __init__(self, values: Tensor, recurs: bool, column_power: Tensor | None = None) -> None:
+    def __init__(
+        self, values: Tensor, recurs: bool, column_power: Tensor | None = None, unbiased: bool = False
+    ) -> None:
         self.values = values  # float32 [K, K], damped
         self.recurs = recurs  # whether many groups have its shape, as experts do
         self._column_power = column_power  # float32 [K]: with it, the input vector is fitted anew
+        self._unbiased = unbiased
         self._lock = threading.Lock()
         self._factorized: tuple[Statistics, BlockLDL | None] | None = None
 
@@ -35,13 +38,13 @@ class Hessian:
                     if scheme.input_transform and self._column_power is not None:
                         vector = vector_for_ldlq(scheme, values, self._column_power.to(reader.device))
                         known = known._replace(input_vector=vector)
-                    ldl = factorize(scheme, values, known)
+                    ldl = factorize(scheme, values, known, self._unbiased)
                 reader.wait()  # Other threads use other streams.
                 self._factorized = known, ldl
             return self._factorized
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _by_value(Hessian, self.values, self.recurs, self._column_power)
+        return _by_value(Hessian, self.values, self.recurs, self._column_power, self._unbiased)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +53,16 @@ class LdlqRows:
 
     ranges: Sequence[tuple[Matrix, int, int]]  # each with its first row and its end
     hessian: Hessian
-    statistics: Statistics = field(default_factory=Statistics)  # only those for the rows in hand
+    statistics: Statistics = field(default_factory=Statistics)  # those that replace the plan's, for the rows in hand
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (self.hessian.values, *self.statistics) if tensor is not None)
 
     def factorized(self, scheme: Scheme, known: Statistics, reader: Reader) -> tuple[Statistics, BlockLDL | None]:
-        known, ldl = self.hessian.factorized(scheme, known, reader)
         own = {name: t.to(reader.device) for name, t in self.statistics._asdict().items() if t is not None}
+        known = known._replace(input_vector=own.get("input_vector", known.input_vector))
+        known, ldl = self.hessian.factorized(scheme, known, reader)
         return known._replace(**own), ldl
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,9 +5,8 @@ a thread that pauses at every layer. The calling thread runs the layers; only on
 """
 
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import product
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -76,26 +75,31 @@ class _PausedForward(threading.Thread):
 class LoadedLayer(NamedTuple):
     number: int
     module: nn.Module
-    batches: dict[int, _PausedForward]  # by their first sequence
+    batches: list[_PausedForward]
 
     def halves(self) -> tuple["LoadedLayer", "LoadedLayer"]:
-        """The two streams of a pass that was started with `twice`."""
-        batches = list(self.batches.items())
-        first, second = batches[: len(batches) // 2], batches[len(batches) // 2 :]
-        return self._replace(batches=dict(first)), self._replace(batches=dict(second))
+        """The two streams of a pass that was given its batches twice."""
+        half = len(self.batches) // 2
+        return self._replace(batches=self.batches[:half]), self._replace(batches=self.batches[half:])
 
     def calls(self) -> list[LayerCall]:
         """Running one does not move its batch on."""
-        return [batch.at for batch in self.batches.values()]
+        return [batch.at for batch in self.batches]
 
-    def run(self) -> dict[int, Any]:
+    def run(self) -> list[Any]:
         """Passes every batch through the layer, and returns the outputs."""
-        outputs = {}
-        for first, batch in self.batches.items():
+        outputs = []
+        for batch in self.batches:
             with torch.no_grad():
-                outputs[first] = batch.at.run()
-            batch.resume(outputs[first])
+                outputs.append(batch.at.run())
+            batch.resume(outputs[-1])
         return outputs
+
+
+def in_batches(*sequences: Tensor) -> list[Tensor]:
+    """Each tensor [sequences, tokens] may have a length of its own."""
+    sizes = (max(_BATCH_TOKENS // own.shape[1], -(-len(own) // _MOST_BATCHES), 1) for own in sequences)
+    return [batch for own, size in zip(sequences, sizes, strict=True) if len(own) for batch in own.split(size)]
 
 
 @contextmanager
@@ -133,7 +137,7 @@ class Runner:
 
     def hidden_states(self, tokens: Tensor, keep: slice, label: str) -> Tensor:
         """What reaches the head at the positions `keep`, on the CPU."""
-        with closing(self.layers(tokens, label, keep)) as layers:
+        with closing(self.layers(in_batches(tokens), label, keep)) as layers:
             for layer in layers:
                 layer.run()
         return torch.cat(self.take_hidden_states())
@@ -144,21 +148,20 @@ class Runner:
         return taken
 
     def layers(
-        self, tokens: Tensor, label: str | None, keep: slice = slice(0), twice: bool = False
+        self, tokens: Sequence[Tensor], label: str | None, keep: slice = slice(0)
     ) -> Generator[LoadedLayer, None, None]:
-        """Each must be run before the next is drawn. Without a `label` there is no progress bar."""
+        """For tokens `in_batches`. Each must be run before the next is drawn. No `label` means no progress bar."""
         skeleton = self.skeleton
-        if int(tokens.max()) >= self.vocabulary:
-            raise QuantizeError(f"the tokenizer gives id {int(tokens.max())}, beyond the model's {self.vocabulary}")
-        size = max(_BATCH_TOKENS // tokens.shape[1], -(-len(tokens) // _MOST_BATCHES), 1)
-        batches: dict[int, _PausedForward] = {}
+        if (largest := max(int(batch.max()) for batch in tokens)) >= self.vocabulary:
+            raise QuantizeError(f"the tokenizer gives id {largest}, beyond the model's {self.vocabulary}")
+        batches: list[_PausedForward] = []
         with ExitStack() as stack:
             stack.enter_context(skeleton.loaded(skeleton.decoder, without=skeleton.layers))
             for layer in skeleton.layers:
                 stack.enter_context(replaced_forward(layer, _pausing(layer)))
-            for start, first in product(range(0, (1 + twice) * len(tokens), len(tokens)), range(0, len(tokens), size)):
-                batches[start + first] = _PausedForward(self._forward(tokens[first : first + size], keep))
-                stack.callback(batches[start + first].abandon)
+            for batch in tokens:
+                batches.append(_PausedForward(self._forward(batch, keep)))
+                stack.callback(batches[-1].abandon)
             bar = stack.enter_context(
                 progress_bar(total=len(skeleton.layers), desc=label, unit="layer", shown=self.progress and bool(label))
             )
@@ -167,7 +170,7 @@ class Runner:
                 with skeleton.loaded(layer):
                     yield LoadedLayer(list(skeleton.layers).index(layer), layer, batches)
                 bar.update()
-            self._hidden_states = [batch.at for batch in batches.values()]
+            self._hidden_states = [batch.at for batch in batches]
 
     def _forward(self, tokens: Tensor, keep: slice) -> Callable[[], Tensor]:
         def forward() -> Tensor:

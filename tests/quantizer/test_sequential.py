@@ -12,6 +12,7 @@ from quantizer.calibration import backward, calibrator
 from quantizer.calibration.regression import Regression, held_out
 from quantizer.calibration.tokens import calibration_sample
 from quantizer.checkpoint import open_checkpoint
+from quantizer.layerwise import Tokenizer
 from schemes import get_scheme
 from schemes.encoding import Statistics, encode, factorize
 from tests.support.checkpoints import cli, contents, succeeds, write
@@ -51,6 +52,20 @@ def test_it_beats_plain_ldlq_on_other_text(tmp_path, text, architecture, scheme)
     assert full < 0.9 * quick and verify(reports[0].output, source).problems == ()
 
 
+def test_a_layers_experts_still_share_their_input_vector(tmp_path, text):
+    source = with_tokenizer(tiny(tmp_path / "source", "MixtralForCausalLM", **SMALL, num_hidden_layers=1))
+    vectors = []
+    for quick in (False, True):
+        output = quantize(
+            source, "rfi2", tmp_path / str(quick), options=Options(calibrate_text=text, quick=quick)
+        ).output
+        stored = {name: t for path in output.glob("*.safetensors") for name, t in load_file(path).items()}
+        own = [t for name, t in stored.items() if name.endswith(("w1.weight_balance", "w3.weight_balance"))]
+        assert len(own) > 4 and all(torch.equal(own[0], other) for other in own)
+        vectors.append(own[0])
+    assert not torch.equal(*vectors)
+
+
 def test_the_layerwise_gradients_are_those_of_the_whole_model(dense, text, out, monkeypatch):
     saved_layers, waves = {}, calibrator.Calibrator.waves
 
@@ -63,9 +78,13 @@ def test_the_layerwise_gradients_are_those_of_the_whole_model(dense, text, out, 
     quantize(dense, "rfa_s", out, options=Options(calibrate_text=text, device="cpu"))
     model, outputs, sample = in_transformers(dense), [], calibration_sample(open_checkpoint(dense).store, text)
     model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, __, output: outputs.append(output))
-    logits = model(sample.sequences[: sample.natural]).logits
-    seeds = torch.stack([backward._logit_gradient(row.detach(), number) for number, row in enumerate(logits)])
-    expected = torch.autograd.grad(logits, outputs[0], seeds)[0].square().sum(2).flatten()
+    logits = [
+        model(ids).logits.flatten(0, 1)
+        for ids in (*sample.sequences[: sample.natural, None], *sample.openings.split(64))
+    ]
+    seeds = [backward._logit_gradient(own.detach(), number) for number, own in enumerate(logits)]
+    expected = torch.cat([own.square().sum(2).flatten() for own in torch.autograd.grad(logits, outputs, seeds)])
+    assert len(sample.openings) > 8
     torch.testing.assert_close(saved_layers["tokens model.layers.0.mlp.down_proj"], expected, rtol=1e-3, atol=0)
 
 
@@ -85,6 +104,32 @@ def test_two_sided_ldlq_moves_the_error_to_where_the_outputs_matter_least(name):
         error = (scheme.decode(tensors) - weights).view(2, 64, -1)
         costs.append((error * (blocks @ error)).sum())
     assert costs[1] < 0.5 * costs[0]
+
+
+@pytest.mark.parametrize("name", ["tcq2", "tcq3", "rfi2", "rfi3", "mxfp4"])
+def test_unbiased_ldlq_does_not_shrink_the_weights(name):
+    scheme, weights, inputs = get_scheme(name), torch.randn(128, 512), torch.randn(1024, 512)
+    shrinkages = []
+    for unbiased in (False, True):
+        residual, ldl = weights.clone(), factorize(scheme, inputs.T @ inputs, Statistics(), unbiased)
+        decoded = scheme.decode(encode(scheme, residual, Statistics(), ldl).tensors)
+        torch.testing.assert_close(residual, weights - decoded, atol=1e-4, rtol=0)
+        shrinkages.append((residual * weights).sum() / weights.square().sum())
+    assert abs(shrinkages[1]) < (0.2 if "tcq" in name else 0.7) * shrinkages[0]
+
+
+def test_without_bos_many_tokens_come_first_and_so_does_the_chat_templates(dense):
+    def firsts():
+        return calibration_sample(open_checkpoint(dense).store, None).openings[:, 0].tolist()
+
+    plain, (marker,) = firsts(), Tokenizer(open_checkpoint(dense).store).ids("\a")
+    assert len(set(plain)) == len(plain) > 80 and plain[0] != marker
+    (dense / "chat_template.jinja").write_text("\a{{ messages[0].content }}")
+    assert firsts() == [marker] * 8 + plain
+    (dense / "chat_template.jinja").write_text("{{ raise_exception('a system message must come first') }}")
+    assert firsts() == plain
+    with_tokenizer(dense, bos=True)
+    assert firsts() == []
 
 
 def test_a_correction_that_held_out_tokens_do_not_confirm_is_dropped():
@@ -144,5 +189,9 @@ def test_the_cost_is_told_before_the_passes_are_counted_off(dense, text, out):
     marks = ["calibration takes roughly", *(f"pass {number} of 4" for number in (1, 2, 3, 4))]
     assert sorted(marks, key=told.index) == marks
     full, quick = (plan(dense, "rfa", options=Options(calibrate=True, quick=quick)).calibration for quick in (0, 1))
-    assert full.disk_bytes == 48 * 512 * 128 * 2 * 4 and quick.disk_bytes == 0 and quick.gpu_bytes < full.gpu_bytes
+    assert (
+        full.disk_bytes == (48 * 512 + 512 * 8) * 128 * 2 * 4
+        and quick.disk_bytes == 0
+        and quick.gpu_bytes < full.gpu_bytes
+    )
     assert "on a data-centre GPU" in succeeds("--model", dense, "--scheme", "rfa", "--calibrate", "--dry-run").stdout
