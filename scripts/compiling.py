@@ -29,7 +29,12 @@ def compile_instead(card: Architecture, on_compiled: Callable[[str, dict[str, An
             for name, value in values.items()
         }
         signature |= dict.fromkeys(constants, "constexpr")
-        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
+        known = {p.name for p in kernel.params if not (p.do_not_specialize or p.do_not_specialize_on_alignment)}
+        aligned = {
+            (number,): [["tt.divisibility", 16]]
+            for number, (name, kind) in enumerate(signature.items())
+            if name in known and (kind.startswith("*") or (kind == "i32" and values[name] % 16 == 0))
+        }
         source = ASTSource(kernel, signature, constants, aligned)
         on_compiled(kernel.__name__, values, triton.compile(source, target=target, options=options))
 

@@ -65,8 +65,18 @@ def replayable(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
     return replay
 
 
-def microseconds(*sides: Sequence[Callable[[], object]], repeats: int = 7) -> list[float]:
-    """Each side's median. The sides take turns, so that a drifting clock speed favours none."""
+def microseconds(*sides: Sequence[Callable[[], object]], repeats: int = 7, settle: float = 0.0) -> list[float]:
+    """Each side's median. The sides take turns, so that a drifting clock speed favours none.
+
+    Each first runs for `settle` seconds, so that a card at its power limit has the clock speed of that side's load.
+    """
     replays = [replayable(calls) for calls in sides]
-    rounds = [[replay() for replay in replays] for _ in range(repeats)]
+
+    def settled(replay: Callable[[], float]) -> float:
+        until = time.perf_counter() + settle
+        while time.perf_counter() < until:
+            replay()
+        return replay()
+
+    rounds = [[settled(replay) for replay in replays] for _ in range(repeats)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -8,6 +8,13 @@ from .reference import ROTATION
 
 
 @triton.jit
+def hadamard_signs(SIZE: tl.constexpr) -> tl.tensor:
+    """Float32 [SIZE, SIZE]. An entry's sign is the parity of the bits that its row and its column share."""
+    shared = tl.arange(0, SIZE)[:, None] & tl.arange(0, SIZE)[None, :]
+    return (0x3F800000 | 0x6996 >> ((shared ^ shared >> 4) & 15) << 31).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def hadamard(x: tl.tensor, MMAS: tl.constexpr = 0) -> tl.tensor:
     """The orthonormal Hadamard transform of each row of a float32 tile, which is 32 or 64 wide.
 
@@ -20,13 +27,14 @@ def hadamard(x: tl.tensor, MMAS: tl.constexpr = 0) -> tl.tensor:
             even, odd = tl.split(tl.reshape(x, [rows, size // 2, 2]))
             x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), [0, 2, 1]), [rows, size])
     else:
-        # An entry's sign is the parity of the bits that its row and its column share.
-        shared = tl.arange(0, size)[:, None] & tl.arange(0, size)[None, :]
-        signs = (0x3F800000 | 0x6996 >> ((shared ^ shared >> 4) & 15) << 31).to(tl.float32, bitcast=True)
-        matrix, high = signs.to(tl.bfloat16, "rtz"), x.to(tl.bfloat16)
-        rest = tl.dot((x - high.to(tl.float32)).to(tl.bfloat16), matrix) if MMAS == 2 else tl.zeros_like(x)
-        x = tl.dot(high, matrix, rest)
-    return x * size**-0.5
+        # A power of two is exact in the matrix, where it costs nothing.
+        gain: tl.constexpr = 0.125 if size == 64 else 1.0
+        matrix, rest = (hadamard_signs(size) * gain).to(tl.bfloat16, "rtz"), tl.zeros_like(x)
+        if MMAS == 2:
+            high = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            x, rest = high, tl.dot((x - high).to(tl.bfloat16), matrix)
+        x = tl.dot(x.to(tl.bfloat16), matrix, rest)
+    return x if MMAS > 0 and size == 64 else x * size**-0.5
 
 
 @triton.jit(do_not_specialize=["total"])

@@ -99,7 +99,9 @@ def _tall(problem: Problem, sms: int, int8: bool) -> GemmConfig | None:
         return tiles / (tiles + -tiles % places) >= 0.85
 
     if problem.experts:
-        return GemmConfig(128, 128, 128, 1, 4, 3) if int8 and problem.expert_tokens > 48 else None
+        return GemmConfig(128, 128, 128, 1, 4, 4) if int8 and problem.expert_tokens > 48 else None
+    if int8 and problem.format.values != TRELLIS and problem.m == 256:
+        return GemmConfig(256 if _tiles(problem, 256, 64) > 0.8 * sms else 128, 64, 128, 1, 4, 3)
     if int8:
         return GemmConfig(256, 64, 128, 1, 4, 3) if problem.m <= 512 and fills(256, 64, 2 * sms) else None
     if 256 <= problem.m <= 1024 and fills(256, 128, sms):
@@ -137,9 +139,10 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
     if vendor != "nvidia" or dtype == torch.float32:
         config = GemmConfig(max(block_m, 16), *((32, 64) if vendor == "nvidia" else (64, 128)), 1, 4, 2)
     elif trellis and block_m <= 16:
-        few = problem.experts and _tiles(problem, block_m, 64) < 4 * sms  # and no split-K to add warps
-        large = not problem.experts and block_m == 8 and problem.n >= 96 * sms
-        config = GemmConfig(block_m, 128 if large else 64, 128, 1, 4 if few or large else 2, 3)
+        # Too few tiles to fill the SMs with warps, even with split-K.
+        few = _tiles(problem, block_m, 64) < 4 * sms if problem.experts else problem.n * problem.k < sms << 16
+        large = not problem.experts and problem.n >= 96 * sms
+        config = GemmConfig(block_m, 128 if large else 64, 128, 1, 4 if few or (large and block_m == 8) else 2, 3)
     elif block_m == 16 and not problem.experts:
         config = GemmConfig(block_m, 128 if problem.n >= 96 * sms else 64, 256 if wide else 128, 1, 4, 3)
     elif block_m <= 16:

@@ -19,7 +19,7 @@ from .moe import Activation, Experts
 from .repack import PLAIN, TRELLIS, Packed, panel_count, plane_count
 from .triton.dequant import dequantize_kernel
 from .triton.gemm import gemm_kernel
-from .triton.inputs import input_kernel
+from .triton.inputs import PROLOGUE_COLUMNS, input_kernel
 from .triton.int8_gemm import int8_gemm_kernel
 from .triton.pdl import OFF, TRIGGERS, WAITS
 from .triton.routing import combine_kernel, route_kernel
@@ -27,7 +27,8 @@ from .triton.tiles import FROM_MEMORY
 
 # For fewer rows, Triton uses the older MMA on Hopper too.
 _LEAST_WGMMA_M = 8 if TorchVersion(triton.__version__) >= "3.8" else 16
-# A larger matrix loses more by an uneven spread over the SMs than it gains by an early start.
+# A larger matrix loses more by an uneven spread over the SMs than it gains by an early start. A trellis,
+# which is bound by arithmetic, does so at a quarter of the size.
 _MOST_TRIGGERING_WEIGHTS = 1 << 24
 
 
@@ -93,32 +94,47 @@ def _mma_run(packed: Packed, config: GemmConfig, dtype: torch.dtype) -> int:
     return 8 // min(dtype.itemsize, packed.scales.itemsize)
 
 
-def dequantize(packed: Packed, dtype: torch.dtype, in_panels: bool = True) -> Tensor:
+def dequantize(packed: Packed, dtype: torch.dtype, in_panels: bool = True, pdl: int = OFF) -> Tensor:
     """[B, N, K], still balanced and rotated on the input side."""
     out = packed.row_scales.new_empty(*packed.row_scales.shape, packed.in_features, dtype=dtype)
     tile = (256, 256) if INTERPRETED else (64, 128) if packed.format.values == TRELLIS else (16, 256)
     rows, (block_n, block_k) = packed.row_scales.numel(), tile
     launch = dequantize_kernel[(triton.cdiv(rows, block_n) * triton.cdiv(packed.in_features, block_k),)]
     layout = _layout(packed) if in_panels else _layout(packed)._replace(panels=0)
-    launch(*_weights(packed), out, rows, layout, block_n, block_k)
+    launch(*_weights(packed), out, rows, layout, block_n, block_k, _mmas(out, dtype), **_pdl(out, pdl))
     return out
 
 
+class Inputs(NamedTuple):
+    """What a GEMM reads of its tokens."""
+
+    x: Tensor  # [M, K]
+    scales: Tensor | None = None  # [M], in int8
+    sums: Tensor | None = None  # [M, K / PROLOGUE_COLUMNS], where the weights have a bias
+
+
 def _prologue(
-    x: Tensor, packed: Packed, dtype: torch.dtype, pdl: int, run: int = 0, gating: Gating | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """The GEMM's input, in the MMA's order if it has a `run`, and in int8 each row's scale."""
+    x: Tensor, packed: Packed, dtype: torch.dtype, pdl: int, run: int = 0, gating: Gating | None = None,
+    biased: bool = False,
+) -> Inputs:  # fmt: skip
+    """The result is in the MMA's order if it has a `run`."""
     m, k, int8, (activation, topk_ids, slots) = len(x), packed.in_features, dtype == torch.int8, gating or [None] * 3
-    out, scales = x.new_empty(m, k, dtype=dtype), x.new_empty(m, dtype=torch.float32) if int8 else None
     size, block_k = 64 if packed.format.values == TRELLIS else 32, triton.next_power_of_2(max(k, 32))
-    block = 1 << 15 if INTERPRETED else 256 if m <= 256 else 2048
-    block_k = block_k if int8 else min(block_k, block)  # A scale needs the whole row in one program.
-    block_m, block = max(1, block // block_k), max(block, block_k)
-    input_kernel[triton.cdiv(m, block_m), triton.cdiv(k, block_k)](
-        x, out, scales, packed.balance if packed.rotated else None, topk_ids, slots, m, k, activation, block_m, block_k,
-        size, _mmas(x, dtype) if block >= 16 * size else 0, run, num_warps=min(-(-block // 1024), 16), **_pdl(x, pdl),
+    block = 1 << 15 if INTERPRETED else 256 if m <= 64 else 2048
+    block_k = block_k if int8 else min(block_k, PROLOGUE_COLUMNS.value)  # A scale needs the whole row in one program.
+    block_m, block, steps = max(1, block // block_k), max(block, block_k), triton.cdiv(k, block_k)
+    inputs = Inputs(
+        x.new_empty(m, k, dtype=dtype),
+        x.new_empty(m, dtype=torch.float32) if int8 else None,
+        x.new_empty(m, steps, dtype=torch.float32) if biased else None,
+    )
+    # For 16 bits a rotation needs two MMAs, which cost more than butterflies here.
+    mmas, warps = _mmas(x, dtype) if int8 and block >= 16 * size else 0, min(-(-block // (1024 if int8 else 512)), 16)
+    input_kernel[triton.cdiv(m, block_m), steps](
+        x, *inputs, packed.balance if packed.rotated else None, topk_ids, slots, m, k, activation, block_m, block_k,
+        size, mmas, run, num_warps=warps, **_pdl(x, pdl),
     )  # fmt: skip
-    return out, scales
+    return inputs
 
 
 def gemm(
@@ -135,28 +151,30 @@ def gemm(
 ) -> Tensor:
     """With its prologue, if it needs one."""
     (m, n), config, dtype = out.shape, config.fitted(packed.format), torch.int8 if int8 else x.dtype
-    run, scales, mmas = _mma_run(packed, config, dtype), None, _mmas(x, dtype)
+    run, trellis = _mma_run(packed, config, dtype), packed.format.values == TRELLIS
+    mmas = _mmas(x, dtype) if config.block_m > 16 else 0  # For so few outputs, building the matrix costs too much.
     # A warpgroup's MMA reads x from shared memory, so reordering it in the main loop costs a round trip.
     ordered = run * dtype.itemsize == 4 and packed.in_features % 128 == 0
-    pdl = TRIGGERS if routes or n * packed.in_features <= _MOST_TRIGGERING_WEIGHTS else WAITS
-    if prologue := packed.rotated or gating is not None or (ordered and config.block_m > 32):
-        x, scales = _prologue(x, packed, dtype, pdl if config.block_m <= 16 else WAITS, run * ordered, gating)
+    pdl = TRIGGERS if routes or n * packed.in_features <= _MOST_TRIGGERING_WEIGHTS // (1 + 3 * trellis) else WAITS
+    inputs, biased = Inputs(x), trellis and vendor(x.device) == "nvidia" and dtype.itemsize == 2
+    if prologue := packed.rotated or biased or gating is not None or (ordered and config.block_m > 32):
+        inputs = _prologue(x, packed, dtype, pdl if config.block_m <= 16 else WAITS, run * ordered, gating, biased)
     tiles = (len(routes.experts) if routes else triton.cdiv(m, config.block_m)) * triton.cdiv(n, config.block_n)
     splits = counters is not None and tiles <= MAX_SPLIT_K_TILES and architecture(x.device).coherent
     split_k = config.split_k if splits else 1
     partials = x.new_empty(tiles, split_k, config.block_m, config.block_n, dtype=torch.float32) if split_k > 1 else None
     gemm_kernel[tiles, 1, split_k](
-        x, scales, *_weights(packed), bias, out, partials, counters if split_k > 1 else None, *(routes or (None, None)),
-        slots, m, n, m // len(x), _layout(packed), *config[:3], split_k, run, ordered and prologue, mmas, prologue,
-        num_warps=config.warps, num_stages=config.stages, **_pdl(x, pdl),
+        *inputs, *_weights(packed), bias, out, partials, counters if split_k > 1 else None, *(routes or (None, None)),
+        slots, m, n, n % config.block_n > 0, m // len(x), _layout(packed), *config[:3], split_k, run,
+        ordered and prologue, mmas, prologue, num_warps=config.warps, num_stages=config.stages, **_pdl(x, pdl),
     )  # fmt: skip
     return out
 
 
 def _dequantized_gemm(x: Tensor, packed: Packed, out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """For so many tokens that the weights' trip through memory costs less than dequantizing them for each tile."""
-    weights, mmas = dequantize(packed, dtype)[0], _mmas(x, dtype)
-    x, scales = _prologue(x, packed, dtype, WAITS) if packed.rotated else (x, None)
+    x, scales, _ = _prologue(x, packed, dtype, TRIGGERS) if packed.rotated else Inputs(x)
+    weights, mmas = dequantize(packed, dtype, pdl=WAITS if packed.rotated else OFF)[0], _mmas(x, dtype)
     if dtype != torch.int8:
         return torch.mm(x, weights.T, out=out) if bias is None else torch.addmm(bias, x, weights.T, out=out)
     m, n = out.shape

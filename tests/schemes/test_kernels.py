@@ -1,6 +1,7 @@
 """The kernels against each scheme's plain `decode`: on the GPU if there is one, else in Triton's interpreter."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -211,6 +212,19 @@ def test_the_ops_compile_as_one_graph_for_any_number_of_tokens():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 100])
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_a_trellis_takes_bfloat16_inputs_of_any_size_and_mean(tokens, size):
+    """On NVIDIA's cards its weights are subnormal and biased, and the inputs make up for both."""
+    scheme = get_scheme("tcq4")
+    packed, (weight,) = bank(scheme, 1, 64, 2048)
+    rotated = (torch.randn(tokens, 2048, device=DEVICE) + 3) * size
+    x = scheme.input_transform.inverse(rotated, 1 / packed.balance[0].float()).bfloat16()
+    result = ops.linear(x, packed, None, ops.split_k_counters(DEVICE))
+    assert relative_error(result / size, exact(x, weight) / size) < TOLERANCE[torch.bfloat16]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4, 300])
 def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
     layer, counters = Layer(["rfa_rot"] * 6, HALF), ops.split_k_counters(DEVICE)
@@ -243,7 +257,7 @@ def test_kernels_under_pdl_wait_for_their_inputs(name):
             pause()
         return x
 
-    for tokens in (1, 16, 64):
+    for tokens in (1, 16, 64, 600):
         inputs, graph = layer.inputs(tokens), torch.cuda.CUDAGraph()
         expected = chain(torch.cuda.synchronize, *inputs)
         with torch.cuda.graph(graph):
@@ -254,7 +268,9 @@ def test_kernels_under_pdl_wait_for_their_inputs(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "int8"), [("tcq3", False), ("tcq3", True), ("rfi8", False), ("int4", False)])
+@pytest.mark.parametrize(
+    ("name", "int8"), [*product(["tcq3", "rfa_rot"], [False, True]), ("rfi8", False), ("int4", False)]
+)
 def test_the_tallest_tiles_on_a_large_matrix(name, int8):
     packed, (weight,) = bank(get_scheme(name), 1, 16384, 512, int8=int8)
     for rows in (1, 100, 250, 500):

@@ -103,9 +103,9 @@ def test_gaussian_error(bits, most):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["hip gfx1201 32 4", "hip gfx942 64 2 4", "cuda 80 32 4", "cuda 90 32 3 4 5"])
+@pytest.mark.parametrize("target", ["gfx1201 4", "gfx942 2 4", "sm80 4", "sm90 3 4 5"])
 def test_the_kernel_compiles_with_no_reduction_across_threads(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_viterbi.py"), *target.split()]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.schemes.compile_viterbi", *target.split()]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

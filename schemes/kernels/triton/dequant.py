@@ -3,15 +3,16 @@
 import triton
 import triton.language as tl
 
-from schemes.hadamard.gpu import hadamard
+from schemes.hadamard.gpu import hadamard, hadamard_signs
 from schemes.kernels.repack import PANEL_ROWS
 
 from .convert import BFLOAT16_SHRINK, float8, reciprocal, weights
 from .lookup import entries, entries_on_nvidia
+from .pdl import pdl_wait
 from .tiles import interleave, repeat, transpose_runs
-from .trellis import TRELLIS_SHRINK, ring_starts, trellis_tile
+from .trellis import ring_starts, trellis_tile
 
-_PANEL_ROWS = tl.constexpr(PANEL_ROWS)
+PANEL_HEIGHT = tl.constexpr(PANEL_ROWS)
 
 
 @triton.jit
@@ -20,7 +21,7 @@ def _starts(Base: tl.tensor, row: tl.tensor, LENGTH: tl.constexpr, PANELS: tl.co
     if PANELS == 0:
         offset = row * LENGTH
     else:
-        offset = row // _PANEL_ROWS * (_PANEL_ROWS * LENGTH) + row % _PANEL_ROWS * (LENGTH // PANELS)
+        offset = row // PANEL_HEIGHT * (PANEL_HEIGHT * LENGTH) + row % PANEL_HEIGHT * (LENGTH // PANELS)
     return Base + offset
 
 
@@ -44,8 +45,8 @@ def _load(
         offsets = first + within
     else:
         span: tl.constexpr = LENGTH // PANELS
-        start = tl.multiple_of(first // span * (span * _PANEL_ROWS) + first % span, min(COUNT, span))
-        offsets = start + (within if span >= COUNT else within // span * (span * _PANEL_ROWS) + within % span)
+        start = tl.multiple_of(first // span * (span * PANEL_HEIGHT) + first % span, min(COUNT, span))
+        offsets = start + (within if span >= COUNT else within // span * (span * PANEL_HEIGHT) + within % span)
     if LENGTH % COUNT == 0:
         tile = tl.load(rows[:, None] + offsets)
     else:
@@ -64,7 +65,7 @@ def _fields(rows: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.const
     length: tl.constexpr = W.words // PLANES
     planes: tl.tuple = ()
     for plane in tl.static_range(PLANES):
-        first = rows + plane * length * (_PANEL_ROWS if W.panels > 0 else 1)
+        first = rows + plane * length * (PANEL_HEIGHT if W.panels > 0 else 1)
         planes += (_load(first, step * count, count, length, W.panels),)
     fields: tl.tuple = ()
     for at in tl.static_range(0, PLANES * LANE, BITS):
@@ -122,8 +123,8 @@ def weight_tile(
 @triton.jit
 def load_row_scales(pointers: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     scales = tl.load(pointers)
-    if W.kind != "plain" and W.vendor == "nvidia" and tl.bfloat16 == DTYPE:
-        scales *= TRELLIS_SHRINK if W.kind == "trellis" else BFLOAT16_SHRINK
+    if W.kind != "plain" and W.kind != "trellis" and W.vendor == "nvidia" and tl.bfloat16 == DTYPE:
+        scales *= BFLOAT16_SHRINK
     return scales
 
 
@@ -148,6 +149,8 @@ def dequantize_kernel(
     W: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    MMAS: tl.constexpr,  # of `hadamard`
+    PDL: tl.constexpr,
 ) -> None:
     """In int8, the rows' scales and the output's rotation are left to the GEMM."""
     steps: tl.constexpr = (W.k + BLOCK_K - 1) // BLOCK_K
@@ -156,12 +159,19 @@ def dequantize_kernel(
     out_row = tl.program_id(0) // steps * BLOCK_N + tl.arange(0, BLOCK_N)
     row = tl.minimum(out_row, rows - 1).to(tl.int64)
     factors = tl.load(Factors + row) if tl.int8 == dtype else 1.0
-    tile = weight_tile(row_starts(Codes, Scales, row, W), factors, step, W, BLOCK_K, dtype)
+    decoded: tl.constexpr = tl.int8 if W.kind == "trellis" else dtype
+    tile = weight_tile(row_starts(Codes, Scales, row, W), factors, step, W, BLOCK_K, decoded)
     if tl.int8 != dtype:
-        tile = tile.to(tl.float32) * load_row_scales(RowScales + row, W, dtype)[:, None]
-        if OutputBalance is not None:
-            # Butterflies: Triton 3.6 fails to compile an MMA whose second operand is decoded here.
-            tile = tl.trans(rotate_outputs(tl.trans(tile), 0))
+        row_scales = load_row_scales(RowScales + row, W, dtype)
+        if OutputBalance is None:
+            tile = tile.to(tl.float32) * row_scales[:, None]
+        else:
+            if MMAS > 0:  # One is exact, since the values and the scales are bfloat16's.
+                matrix = (hadamard_signs(BLOCK_N) * row_scales[None, :] / 8).to(tl.bfloat16, "rtz")
+                tile = tl.dot(matrix, tile.to(tl.bfloat16))
+            else:
+                tile = tl.trans(rotate_outputs(tl.trans(tile.to(tl.float32) * row_scales[:, None]), 0))
             tile *= reciprocal(tl.load(OutputBalance + row))[:, None]
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(Out + row[:, None] * W.k + column, tile.to(dtype), mask=(out_row < rows)[:, None] & (column < W.k))
+    pdl_wait(PDL)  # Only now: it runs beside the inputs' prologue, but must not end before that.

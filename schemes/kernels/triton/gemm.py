@@ -4,34 +4,36 @@ import triton
 import triton.language as tl
 
 from .convert import reciprocal
-from .dequant import load_row_scales, rotate_outputs, row_starts, weight_tile
+from .dequant import PANEL_HEIGHT, load_row_scales, rotate_outputs, row_starts, weight_tile
+from .inputs import PROLOGUE_COLUMNS
 from .pdl import pdl_wait
 from .tiles import as_operand, mma_order
+from .trellis import unbiased
 
 
 @triton.jit
-def _reduce_split_k(
-    acc: tl.tensor, Partials: tl.tensor, Counters: tl.tensor, tile: tl.tensor, used: tl.tensor, SPLIT_K: tl.constexpr
+def _arrives_last(
+    part: tl.tensor, Parts: tl.tensor, Counter: tl.tensor, used: tl.tensor, SPLIT_K: tl.constexpr
 ) -> tl.tensor:
-    """The last program of a tile to arrive adds up the partial results, in a fixed order."""
-    size: tl.constexpr = acc.shape[0] * acc.shape[1]
-    cells = tl.arange(0, acc.shape[0])[:, None] * acc.shape[1] + tl.arange(0, acc.shape[1])[None, :]
-    parts = Partials + tile * (SPLIT_K * size) + cells
-    tl.store(parts + tl.program_id(2) * size, acc, mask=used[:, None])
+    """Leaves this program's part of a split-K tile for the last one to arrive."""
+    tl.store(Parts + tl.program_id(2) * part.numel, part, mask=used[:, None])
     tl.debug_barrier()
-    last = tl.atomic_add(Counters + tile, 1, sem="acq_rel") == SPLIT_K - 1
-    if last:
-        tl.store(Counters + tile, 0)
-        acc = tl.zeros_like(acc)
-        for part in tl.static_range(SPLIT_K):
-            acc += tl.load(parts + part * size, mask=used[:, None], other=0.0, volatile=True)
-    return acc, last
+    return tl.atomic_add(Counter, 1, sem="acq_rel") == SPLIT_K - 1
+
+
+@triton.jit
+def _sum_of_parts(Parts: tl.tensor, used: tl.tensor, SPLIT_K: tl.constexpr) -> tl.tensor:
+    """In a fixed order. Started from zeros in the MMA's layout, it would wait for each load in turn."""
+    total = tl.load(Parts, mask=used[:, None], other=0.0, volatile=True)
+    for part in tl.static_range(1, SPLIT_K):
+        total += tl.load(Parts + part * Parts.numel, mask=used[:, None], other=0.0, volatile=True)
+    return total
 
 
 @triton.jit
 def store_outputs(
     tile: tl.tensor, balance: tl.tensor, Bias: tl.tensor, Out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
-    used: tl.tensor, N: tl.constexpr, MMAS: tl.constexpr,
+    used: tl.tensor, N: tl.tensor, MMAS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The epilogue, for a float32 tile [BLOCK_M, BLOCK_N] that has its scales. Without a `balance` none is rotated."""
     if balance is not None:
@@ -43,39 +45,62 @@ def store_outputs(
 
 
 @triton.jit
+def _load_sums(Sums: tl.tensor, row: tl.tensor, used: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """With split-K, the first program takes them all."""
+    count: tl.constexpr = (K + PROLOGUE_COLUMNS - 1) // PROLOGUE_COLUMNS
+    part = tl.arange(0, triton.next_power_of_2(count))[None, :]
+    return tl.load(Sums + row[:, None] * count + part, used[:, None] & (part < count) & (tl.program_id(2) == 0), 0.0)
+
+
+@triton.jit
 def _tile(
-    tensors: tl.tuple, weight_row: tl.tensor, out_row: tl.tensor, out_column: tl.tensor, m: tl.tensor,
-    N: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, W: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT_K: tl.constexpr,
+    tensors: tl.tuple, rows: tl.tuple, out_row: tl.tensor, out_column: tl.tensor, m: tl.tensor,
+    N: tl.tensor, PAIRS_PER_INPUT: tl.constexpr, W: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT_K: tl.constexpr,
     RUN: tl.constexpr, ORDERED: tl.constexpr, MMAS: tl.constexpr,
 ) -> None:  # fmt: skip
-    X, TokenScales, Codes, Scales, RowScales, OutputBalance, Factors, Bias, Out, Partials, Counters = tensors
+    X, TokenScales, Sums, Codes, Scales, RowScales, OutputBalance, Factors, Bias, Out, Partials, Counters = tensors
     K: tl.constexpr = W.k
     dtype: tl.constexpr = X.dtype.element_ty
     used = (out_row >= 0) & (out_row < m)
-    x_rows = X + (out_row // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
-    starts = row_starts(Codes, Scales, weight_row, W)
     # Loaded before the main loop, which hides their latency. A tall tile has no registers to spare.
     early: tl.constexpr = out_row.shape[0] <= 32
+    x_rows = X + ((out_row if early else tl.where(used, out_row, 0)) // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
+    first, within = rows
+    starts, weight_row = row_starts(Codes + first * W.words, Scales + first * W.groups, within, W), first + within
     factors = tl.load(Factors + weight_row) if tl.int8 == dtype else 1.0
     row_scales = load_row_scales(RowScales + weight_row, W, dtype)
     if OutputBalance is not None and early:
         balance = tl.load(OutputBalance + weight_row)
+    if Sums is not None and early:
+        sums = _load_sums(Sums, out_row // PAIRS_PER_INPUT, used, K)
 
     steps: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     share: tl.constexpr = (steps + SPLIT_K - 1) // SPLIT_K
     acc = tl.zeros([weight_row.shape[0], out_row.shape[0]], tl.int32 if tl.int8 == dtype else tl.float32)
     for step in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, steps)):
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        x = tl.load(x_rows + column, mask=used[:, None] if K % BLOCK_K == 0 else used[:, None] & (column < K), other=0)
+        if early or K % BLOCK_K > 0:
+            x = tl.load(x_rows + column, used[:, None] if K % BLOCK_K == 0 else used[:, None] & (column < K), 0)
+        else:  # A tall tile's masks would cost more than reading the first row again.
+            x = tl.load(x_rows + column)
         w = as_operand(weight_tile(starts, factors, step, W, BLOCK_K, dtype), RUN)
         # Weights first: the MMA wants that operand's registers interleaved, which dequantizing does for free.
         acc = tl.dot(w, tl.trans(mma_order(x, 0 if ORDERED else RUN)), acc, "ieee", out_dtype=acc.dtype)
+    if Sums is not None:
+        if not early:
+            sums = _load_sums(Sums, out_row // PAIRS_PER_INPUT, used, K)
+        acc = unbiased(acc, tl.sum(sums, 1), dtype)
     result = tl.trans(acc.to(tl.float32) * (row_scales / factors)[:, None])
 
     last = True
     if SPLIT_K > 1:
-        result, last = _reduce_split_k(result, Partials, Counters, tl.program_id(0), used, SPLIT_K)
+        cells = tl.arange(0, result.shape[0])[:, None] * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+        parts = Partials + tl.program_id(0) * (SPLIT_K * result.numel) + cells
+        last = _arrives_last(result, parts, Counters + tl.program_id(0), used, SPLIT_K)
     if last:
+        if SPLIT_K > 1:
+            tl.store(Counters + tl.program_id(0), 0)
+            result = _sum_of_parts(parts, used, SPLIT_K)
         if TokenScales is not None:
             result *= tl.load(TokenScales + out_row // PAIRS_PER_INPUT, mask=used, other=0.0)[:, None]
         if OutputBalance is None:
@@ -89,6 +114,7 @@ def _tile(
 def gemm_kernel(
     X: tl.tensor,  # [M / PAIRS_PER_INPUT, K]
     TokenScales: tl.tensor,  # [M / PAIRS_PER_INPUT] if X is int8, else None
+    Sums: tl.tensor,  # [M / PAIRS_PER_INPUT, K / PROLOGUE_COLUMNS] for `unbiased`, or None
     Codes: tl.tensor,  # [B, N, words]
     Scales: tl.tensor,  # [B, N, groups]
     RowScales: tl.tensor,  # [B, N]
@@ -102,7 +128,8 @@ def gemm_kernel(
     TilePairs: tl.tensor,  # [M tiles, BLOCK_M]
     Slots: tl.tensor,  # [experts]
     m: tl.tensor,
-    N: tl.constexpr,
+    N: tl.tensor,
+    RAGGED: tl.constexpr,  # whether N ends inside a tile
     PAIRS_PER_INPUT: tl.constexpr,
     W: tl.constexpr,  # a WeightLayout
     BLOCK_M: tl.constexpr,
@@ -116,32 +143,38 @@ def gemm_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """Out = X times the transposed weights. With `Slots`, each M tile has its own expert's weights."""
-    n_tiles: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    n_tiles = tl.cdiv(N, BLOCK_N)
     tile, n_tile = tl.program_id(0) // n_tiles, tl.program_id(0) % n_tiles
     if Slots is None and BLOCK_M >= 128:  # Programs that run together share their weights in L2.
         tile, n_tile = tl.swizzle2d(tile, n_tile, tl.num_programs(0) // n_tiles, n_tiles, 2048 // BLOCK_M)
     out_row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     out_column = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    weight_row = (out_column if N % BLOCK_N == 0 else tl.minimum(out_column, N - 1)).to(tl.int64)
+    # Counted from the start of a panel, a thread's rows lie at constant offsets, and need only one pointer.
+    first, within = n_tile * BLOCK_N, tl.arange(0, BLOCK_N)
+    if BLOCK_N < PANEL_HEIGHT:
+        first, within = first - first % PANEL_HEIGHT, first % PANEL_HEIGHT + within
+    if RAGGED:
+        within = tl.minimum(within, N - 1 - first)
+    rows = first.to(tl.int64), within
     early: tl.constexpr = Slots is None or PROLOGUE
     pdl_wait(0 if early else PDL)
     if Slots is not None:
         expert = tl.load(TileExperts + tile, cache_modifier=".cg")
         slot = tl.load(Slots + expert, mask=expert >= 0, other=-1)
-        weight_row += tl.maximum(slot, 0).to(tl.int64) * N
+        rows = first + tl.maximum(slot, 0).to(tl.int64) * N, within
     pdl_wait(PDL if early else 0)
-    tensors = X, TokenScales, Codes, Scales, RowScales, OutputBalance, Factors, Bias, Out, Partials, Counters
+    tensors = X, TokenScales, Sums, Codes, Scales, RowScales, OutputBalance, Factors, Bias, Out, Partials, Counters
     if Slots is not None:
         if slot < 0:
             return
         if TilePairs is None:
             out_row = tl.where(out_row % BLOCK_M == 0, tile, -1)
         else:
-            first = TilePairs + tile * BLOCK_M
+            pairs = TilePairs + tile * BLOCK_M
             # An expert's last tile is often less than half full.
-            if BLOCK_M >= 64 and tl.load(first + BLOCK_M // 2) < 0:
-                few = tl.load(first + tl.arange(0, BLOCK_M // 2))
-                _tile(tensors, weight_row, few, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, 1, RUN, ORDERED, MMAS)
+            if BLOCK_M >= 64 and tl.load(pairs + BLOCK_M // 2) < 0:
+                few = tl.load(pairs + tl.arange(0, BLOCK_M // 2))
+                _tile(tensors, rows, few, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, 1, RUN, ORDERED, MMAS)
                 return
             out_row = tl.load(TilePairs + out_row)
-    _tile(tensors, weight_row, out_row, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, SPLIT_K, RUN, ORDERED, MMAS)
+    _tile(tensors, rows, out_row, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, SPLIT_K, RUN, ORDERED, MMAS)

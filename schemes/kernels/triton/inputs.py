@@ -8,6 +8,9 @@ from schemes.hadamard.gpu import hadamard
 from .convert import nearest_int8, reciprocal
 from .pdl import pdl_wait
 from .tiles import mma_order
+from .trellis import BFLOAT16_INPUT_GAIN
+
+PROLOGUE_COLUMNS = tl.constexpr(256)  # of one program, unless it rounds to int8
 
 
 @triton.jit
@@ -40,6 +43,7 @@ def input_kernel(
     X: tl.tensor,  # [M, K], or gate and up [M, 2K] with a gated activation
     Out: tl.tensor,  # [M, K]
     TokenScales: tl.tensor,  # [M] if Out is int8, else None
+    Sums: tl.tensor,  # [M, K tiles] of Out, for `unbiased`, or None
     Balance: tl.tensor,  # [B, K]
     TopkIds: tl.tensor,  # [M]
     Slots: tl.tensor,  # [experts]
@@ -81,4 +85,9 @@ def input_kernel(
         # The sum passes on a NaN or an infinity, which rounding would hide.
         tl.store(TokenScales + row, scale + tl.sum(x * 0.0, 1, keep_dims=True), mask=used)
         x = nearest_int8(x * (1 / scale))
-    tl.store(Out + row * K + column, mma_order(x.to(Out.dtype.element_ty), RUN), mask=inside)
+    if Sums is not None and tl.bfloat16 == Out.dtype.element_ty:
+        x *= BFLOAT16_INPUT_GAIN
+    x = x.to(Out.dtype.element_ty)
+    tl.store(Out + row * K + column, mma_order(x, RUN), mask=inside)
+    if Sums is not None:
+        tl.store(Sums + row * tl.num_programs(1) + tl.program_id(1), tl.sum(x.to(tl.float32), 1, True), mask=used)

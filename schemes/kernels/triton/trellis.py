@@ -3,28 +3,28 @@
 import triton
 import triton.language as tl
 
-from .convert import low_bytes
 from .tiles import interleave
 
-# Each of a hash's bytes counts 64 times, so the sum's second byte is the value plus 128.
-_TWO_BYTES = """
-    .reg .b32 a, b, scale, offset;
-    dp4a.u32.u32 a, $2, 0x40404040, $4;
-    dp4a.u32.u32 b, $3, 0x40404040, $4;
-    prmt.b32 a, a, b, 0x6521;
-"""
-# Under a zero byte that is a bfloat16 in units of 2^-133, and the weights go out divided by 64.
-_TO_BFLOAT16 = tl.constexpr(
-    f"{{{_TWO_BYTES} mov.b32 scale, 0x7F007F00; mov.b32 offset, 0xC000C000;"
-    "fma.rn.bf16x2 a, a, scale, offset; mov.b32 {$0, $1}, a;}"
-)
-# Under the byte 0x64 it is the float16 1024 + itself.
-_TO_FLOAT16 = tl.constexpr(
-    f"{{{_TWO_BYTES} mov.b32 offset, 0x64806480; sub.f16x2 a, a, offset; mov.b32 {{$0, $1}}, a;}}"
-)
-_TO_LOW_BYTES = tl.constexpr(f"{{{_TWO_BYTES} mov.b32 {{$0, $1}}, a;}}")
-_TWO_BFLOAT16, _TWO_FLOAT16 = tl.constexpr([tl.bfloat16] * 2), tl.constexpr([tl.float16] * 2)
-TRELLIS_SHRINK = tl.constexpr(64.0)
+# Each of a hash's bytes counts 64 times, so the sum's second byte is the value plus 128, and its third is zero.
+_TWO_BYTES = tl.constexpr("""{
+    .reg .b32 a, b;
+    dp4a.u32.u32 a, $1, 0x40404040, 192;
+    dp4a.u32.u32 b, $2, 0x40404040, 192;
+    prmt.b32 $0, a, b, 0x6521;
+}""")
+# With 0x8000 more, that byte is the value itself.
+_FOUR_INT8 = tl.constexpr("""{
+    .reg .b32 a, b, c;
+    dp4a.u32.u32 a, $1, 0x40404040, 0x80C0;
+    dp4a.u32.u32 b, $2, 0x40404040, 0x80C0;
+    prmt.b32 a, a, b, 0x51;
+    dp4a.u32.u32 b, $3, 0x40404040, 0x80C0;
+    dp4a.u32.u32 c, $4, 0x40404040, 0x80C0;
+    prmt.b32 b, b, c, 0x51;
+    prmt.b32 $0, a, b, 0x5410;
+}""")
+# Subnormal bfloat16 weights are so small that the inputs must be scaled up.
+BFLOAT16_INPUT_GAIN = tl.constexpr(2.0**70)
 
 
 @triton.jit
@@ -118,21 +118,25 @@ def _byte_sums(windows: tl.tensor, PLUS: tl.constexpr, W: tl.constexpr) -> tl.te
 def trellis_tile(
     rows: tl.tensor, next_rows: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """`code.values` is the specification."""
+    """`code.values` is the specification. NVIDIA's 16-bit floats get it plus 128, as subnormals: see `unbiased`."""
     streams = _streams(rows, next_rows, step, W, BLOCK_K)
-    even, odd = _windows(streams, 0, W), _windows(streams, 1, W)
-    if W.vendor == "nvidia" and tl.float32 != DTYPE:
-        plus: tl.constexpr = 192 + (0 if tl.bfloat16 == DTYPE else 0x640000 if tl.float16 == DTYPE else 0x8000)
-        operands = [even * W.table[1], odd * W.table[1], tl.zeros_like(even) + plus]
-        if tl.bfloat16 == DTYPE:
-            tile = interleave(tl.inline_asm_elementwise(_TO_BFLOAT16, "=h,=h,r,r,r", operands, _TWO_BFLOAT16, True, 1))
-        elif tl.float16 == DTYPE:
-            tile = interleave(tl.inline_asm_elementwise(_TO_FLOAT16, "=h,=h,r,r,r", operands, _TWO_FLOAT16, True, 1))
-        else:
-            tile = interleave(tl.inline_asm_elementwise(_TO_LOW_BYTES, "=h,=h,r,r,r", operands, _TWO_FLOAT16, True, 1))
-            tile = low_bytes(tile)
+    windows = _zip(_windows(streams, 0, W), _windows(streams, 1, W))
+    if W.vendor == "nvidia" and tl.int8 == DTYPE:
+        tile = tl.inline_asm_elementwise(_FOUR_INT8, "=r,r,r,r,r", [windows * W.table[1]], tl.int8, True, 4)
+    elif W.vendor == "nvidia" and tl.float32 != DTYPE:
+        tile = tl.inline_asm_elementwise(_TWO_BYTES, "=r,r,r", [windows * W.table[1]], DTYPE.value, True, 2)
     else:
-        tile = _byte_sums(_zip(even, odd), 2**32 + 3 - 512, W).to(tl.int32, bitcast=True) >> 2
+        tile = _byte_sums(windows, 2**32 + 3 - 512, W).to(tl.int32, bitcast=True) >> 2
         if tl.bfloat16 == DTYPE:  # Nothing is left to round, which AMD's cards would do in software.
             tile = (tile.to(tl.float32).to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     return tile.to(DTYPE)
+
+
+@triton.jit
+def unbiased(products: tl.tensor, input_sums: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Products [BLOCK_N, BLOCK_M] with subnormal weights, as those with the values. The main loop saves a tenth."""
+    if tl.bfloat16 == DTYPE:
+        products, input_sums = products * (2.0**133 / BFLOAT16_INPUT_GAIN), input_sums / BFLOAT16_INPUT_GAIN
+    else:
+        products *= 2.0**24
+    return products - 128 * input_sums[None, :]
