@@ -26,7 +26,22 @@ _RATES = {
     "gfx1151": (256e9, 7.4e12),  # Strix Halo
     "gfx942": (5.3e12, 40.9e12),  # MI300X
 }
-_SCHEMES = ("tcq2", "tcq3", "tcq4", "rfi2", "rfi3", "rfa_rot", "int4", "rfi6", "rfi8", "fp8_block")
+_SCHEMES = (
+    "tcq2",
+    "tcq3",
+    "tcq4",
+    "tcq5",
+    "rfi2",
+    "rfi3",
+    "rfi4",
+    "rfa_rot",
+    "mxfp4_16",
+    "int4",
+    "rfi5",
+    "rfi6",
+    "rfi8",
+    "fp8_block",
+)
 _MATRIX = r"v_wmma|v_mfma"
 
 

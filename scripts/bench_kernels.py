@@ -93,8 +93,10 @@ def _tune(case: Case) -> None:
 def _times(case: Case) -> dict[int, list[float]]:
     """Bfloat16's and the side's, for each number of tokens."""
     sides = _side(BASELINE, case.size), _side(case.name, case.size)
-    repeats = 3 if case.size in REAL_SIZES else 7
-    return {count: microseconds(*(side(count) for side in sides), repeats=repeats) for count in case.tokens}
+    # Taking quick turns, both sides would run at a clock speed between their own two.
+    settle = 0.1 if case.size not in REAL_SIZES and min(case.tokens) >= LEAST_TOKENS else 0.0
+    repeats = 3 if case.size in REAL_SIZES or settle else 7
+    return {m: microseconds(*(side(m) for side in sides), repeats=repeats, settle=settle) for m in case.tokens}
 
 
 def _all_times(cases: list[Case]) -> dict[Case, dict[int, list[float]]]:

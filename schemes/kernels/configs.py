@@ -141,8 +141,8 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
     elif trellis and block_m <= 16:
         # Too few tiles to fill the SMs with warps, even with split-K.
         few = _tiles(problem, block_m, 64) < 4 * sms if problem.experts else problem.n * problem.k < sms << 16
-        large = not problem.experts and problem.n >= 96 * sms
-        config = GemmConfig(block_m, 128 if large else 64, 128, 1, 4 if few or (large and block_m == 8) else 2, 3)
+        large = not problem.experts and block_m == 8 and problem.n >= 96 * sms
+        config = GemmConfig(block_m, 128 if large else 64, 128, 1, 4 if few or large else 2, 3)
     elif block_m == 16 and not problem.experts:
         config = GemmConfig(block_m, 128 if problem.n >= 96 * sms else 64, 256 if wide else 128, 1, 4, 3)
     elif block_m <= 16:
