@@ -99,7 +99,8 @@ def _tall(problem: Problem, sms: int, int8: bool) -> GemmConfig | None:
         return tiles / (tiles + -tiles % places) >= 0.85
 
     if problem.experts:
-        return GemmConfig(128, 128, 128, 1, 4, 4) if int8 and problem.expert_tokens > 48 else None
+        stages = 4 if problem.format.bits <= 4 else 3  # Two programs must fit an SM.
+        return GemmConfig(128, 128, 128, 1, 4, stages) if int8 and problem.expert_tokens > 48 else None
     if int8 and problem.format.values != TRELLIS and problem.m == 256:
         return GemmConfig(256 if _tiles(problem, 256, 64) > 0.8 * sms else 128, 64, 128, 1, 4, 3)
     if int8:
