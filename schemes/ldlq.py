@@ -51,8 +51,9 @@ def ldlq(codec: Codec, x: Tensor, ldl: BlockLDL, hints: Hints) -> dict[str, Tens
     """Encodes float32 [N, K], and leaves the residual in `x`."""
     (rows, columns), (height, width) = x.shape, codec.tile
     padded = F.pad(x[:, ldl.order], (0, 0, 0, -rows % math.lcm(_SIMD_ROWS, height)))
-    quantizer = codec.block_quantizer(padded * ldl.gain, hints._replace(importance=ldl.cost))
-    work = padded.T.contiguous()  # [K, N]: the residual as far as it is rounded, the weights from there on
+    # [K, N]: the residual as far as it is rounded, the weights from there on
+    work = padded.T.clone(memory_format=torch.contiguous_format)
+    quantizer = codec.block_quantizer(padded.mul_(ldl.gain), hints._replace(importance=ldl.cost))
     step = max(1, _LAZY_COLUMNS // width) * width
     for start in range(0, columns, step):
         stop = min(start + step, columns)

@@ -69,7 +69,8 @@ class Calibrator:
         checkpoint, device = model.checkpoint, parse_devices(options.device)[0]
         sample = calibration_sample(checkpoint.store, options.calibrate_text)
         self._sequences, self._text = sample.sequences, sample.sequences[: sample.natural]
-        self._batches = in_batches(self._text, *[sample.openings] * (not options.quick))
+        self._openings = [] if options.quick else in_batches(sample.openings)
+        self._batches = in_batches(self._text) + self._openings
         self.tokens, dtype = sum(map(Tensor.numel, self._batches)), calibration_dtype(checkpoint, device, options.quick)
         self._runner = Runner(checkpoint, device, dtype, options.progress)
         # What the output's bytes depend on, beyond those of an uncalibrated run.
@@ -108,19 +109,21 @@ class Calibrator:
     def _backward(self, staging: Staging, gradients: Path | None, measured: Measurements | None) -> dict[str, float]:
         """Saves each layer's gradients if it has a folder, and returns the sensitivities if it has the importance."""
         text = self._text if gradients else self._text[:: max(1, len(self._text) // _FEW_SEQUENCES)][:_FEW_SEQUENCES]
-        batches, of_text = self._batches if gradients else in_batches(text), len(in_batches(text))
+        of_text, openings = in_batches(text), self._openings if gradients else []
         runner, groups, found = self._runner, groups_by_layer(self._model), dict[str, float]()
         labels = self._labels["forward"], self._labels["gradients"]
-        with closing(backward(runner, batches, staging.work / "activations", labels)) as layers:
+        with closing(backward(runner, of_text + openings, staging.work / "activations", labels)) as layers:
             for layer in layers:
                 sums, sensitivity = GradientSums(), Sensitivity(measured.importance if measured else {})
-                watchers = [sensitivity.add, *([sums.add] if gradients else [])]
+                summing = [sums.add] if gradients else []
                 probe = Probe(runner.skeleton, layer.module, groups[layer.number])
                 try:
-                    with watching_gradients(probe, watchers, sums.add_mixture):
-                        for number, run in enumerate(layer.batches):
-                            if number == of_text:  # The openings have far more than their share of first tokens.
-                                watchers.remove(sensitivity.add)
+                    with watching_gradients(probe, [sensitivity.add, *summing], sums.add_mixture):
+                        for run in layer.batches[: len(of_text)]:
+                            run()
+                    # The openings have far more than their share of first tokens, which would skew the sensitivities.
+                    with watching_gradients(probe, summing, sums.add_mixture):
+                        for run in layer.batches[len(of_text) :]:
                             run()
                 except (NotImplementedError, RuntimeError) as error:
                     cause = str(error).partition("\n")[0]

@@ -96,10 +96,9 @@ class LoadedLayer(NamedTuple):
         return outputs
 
 
-def in_batches(*sequences: Tensor) -> list[Tensor]:
-    """Each tensor [sequences, tokens] may have a length of its own."""
-    sizes = (max(_BATCH_TOKENS // own.shape[1], -(-len(own) // _MOST_BATCHES), 1) for own in sequences)
-    return [batch for own, size in zip(sequences, sizes, strict=True) if len(own) for batch in own.split(size)]
+def in_batches(sequences: Tensor) -> list[Tensor]:
+    size = max(_BATCH_TOKENS // sequences.shape[1], -(-len(sequences) // _MOST_BATCHES), 1)
+    return list(sequences.split(size)) if len(sequences) else []
 
 
 @contextmanager
