@@ -42,8 +42,11 @@ SHAPES = {
 REAL_SIZES = [
     (n // tp, k) if cut == 0 else (n, k // tp) for own in SHAPES.values() for tp in (1, 4, 8) for n, k, cut in own
 ]
-TOKENS = {"large": (1, 16, 64, 2048), "experts": (1, 16, 128, 2048), "shapes": (1, 16, 64, 256, 1024, 4096)}
-SAMPLES = {"experts": ("rfi2", "tcq2", "tcq3", "tcq4", "int4", "rfa_rot", "rfi6"), "shapes": ("tcq4", "rfa_rot")}
+TOKENS = {"large": (1, 16, 64, 2048), "experts": (1, 16, 128, 2048), "shapes": (1, 16, 64, 128, 256, 1024, 4096)}
+SAMPLES = {
+    "experts": ("rfi2", "tcq2", "tcq3", "tcq4", "int4", "rfa_rot", "rfi6"),
+    "shapes": ("tcq4", "rfa_rot", "int4"),
+}
 
 
 class Case(NamedTuple):
@@ -54,7 +57,7 @@ class Case(NamedTuple):
 
 def _suits(name: str, size: tuple[int, int] | None) -> bool:
     if size is None or name.startswith(HUMMING):
-        return True
+        return size is None or size[0] % 128 == size[1] % 128 == 0
     scheme = get_scheme(name.removesuffix(INT8))
     return size[0] % scheme.row_alignment == 0 and size[1] % scheme.column_alignment == 0
 
@@ -63,10 +66,12 @@ def _cases(part: str, schemes: Sequence[str]) -> list[Case]:
     names = list(schemes or SAMPLES.get(part) or [scheme.name for scheme in all_schemes()])
     sides = dict.fromkeys(names, TOKENS[part])
     many = tuple(count for count in TOKENS[part] if count >= LEAST_TOKENS)
-    sides |= {name + INT8: many for name in names if takes_int8(get_scheme(name))}
+    sides |= {name + INT8: many for name in names if not name.startswith(HUMMING) and takes_int8(get_scheme(name))}
     if part == "large" and not schemes and find_spec("humming"):
         sides |= {f"{HUMMING}uint{bits}": TOKENS[part] for bits in (2, 3, 4, 5, 6, 8)}
-    sizes: Sequence[tuple[int, int] | None] = REAL_SIZES if part == "shapes" else [LARGE if part == "large" else None]
+    sizes: Sequence[tuple[int, int] | None] = [LARGE if part == "large" else None]
+    if part == "shapes":
+        sizes = list(dict.fromkeys(REAL_SIZES))
     return [Case(name, size, tokens) for size in sizes for name, tokens in sides.items() if _suits(name, size)]
 
 
@@ -94,8 +99,7 @@ def _times(case: Case) -> dict[int, list[float]]:
     """Bfloat16's and the side's, for each number of tokens."""
     sides = _side(BASELINE, case.size), _side(case.name, case.size)
     # Taking quick turns, both sides would run at a clock speed between their own two.
-    settle = 0.1 if case.size not in REAL_SIZES and min(case.tokens) >= LEAST_TOKENS else 0.0
-    repeats = 3 if case.size in REAL_SIZES or settle else 7
+    settle, repeats = (0.1, 3) if min(case.tokens) >= LEAST_TOKENS else (0.0, 7)
     return {m: microseconds(*(side(m) for side in sides), repeats=repeats, settle=settle) for m in case.tokens}
 
 
@@ -115,24 +119,35 @@ def _rows(cases: list[Case]) -> Iterator[str]:
         yield f"{case.name:<18}" + "  ".join(cells)
 
 
+def _speedups(cases: list[Case]) -> dict[tuple[str, int], float]:
+    """For cases of one size, which all take quick turns: by scheme and tokens, with the faster of its paths."""
+    sides, best = {case: _side.__wrapped__(case.name, case.size) for case in cases}, dict[tuple[str, int], float]()
+    for m in TOKENS["shapes"]:
+        own = [case for case in cases if m in case.tokens]
+        base, *times = microseconds(_side(BASELINE, own[0].size)(m), *(sides[case](m) for case in own), repeats=3)
+        for case, time in zip(own, times, strict=True):
+            key = case.name.removesuffix(INT8), m
+            best[key] = max(best.get(key, 0), base / time)
+        torch.cuda.empty_cache()
+    return best
+
+
 def _summary(cases: list[Case]) -> Iterator[str]:
-    """Over the shapes that a scheme's tiles divide, with the faster of its paths."""
-    best: dict[tuple[str, int], dict[object, float]] = {}
-    for case, times in _all_times(cases).items():
-        for count, (base, own) in times.items():
-            by_size = best.setdefault((case.name.removesuffix(INT8), count), {})
-            by_size[case.size] = max(by_size.get(case.size, 0), base / own)
-    for (name, count), by_size in best.items():
-        ratios, slowest = [by_size[s] for s in REAL_SIZES if s in by_size], min(by_size, key=by_size.__getitem__)
+    """Over the shapes that a scheme's tiles divide."""
+    sizes = dict.fromkeys(case.size for case in cases)
+    by_size = {size: _speedups([case for case in cases if case.size == size]) for size in sizes}
+    for name, m in sorted({key for own in by_size.values() for key in own}):
+        found = [(by_size[size][name, m], size) for size in REAL_SIZES if (name, m) in by_size.get(size, {})]
+        ratios, (least, slowest) = [ratio for ratio, _ in found], min(found)
         yield (
-            f"{name}, {count} tokens: least {min(ratios):.2f}x at {slowest}, median {statistics.median(ratios):.2f}x, "
+            f"{name}, {m} tokens: least {least:.2f}x at {slowest}, median {statistics.median(ratios):.2f}x, "
             f"most {max(ratios):.2f}x; {sum(ratio < 0.9 for ratio in ratios)} of {len(ratios)} under 0.9"
         )
 
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(TOKENS)))
-@click.option("--scheme", "schemes", multiple=True, help="By default all for `large`, and a few for the other parts.")
+@click.option("--scheme", "schemes", multiple=True, help="Or 'Humming uint4'. By default all for `large`, else a few.")
 @click.option("--tune", is_flag=True, help="Run the tuner first, instead of using the heuristic.")
 @click.option("--jobs", default=cpu_count(), show_default=True, help="Processes that compile first, on 3 GB each.")
 def main(parts: tuple[str, ...], schemes: tuple[str, ...], tune: bool, jobs: int) -> None:

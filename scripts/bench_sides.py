@@ -19,6 +19,7 @@ from .generated import EXPERTS, HIDDEN, INNER, TOP
 GPU = torch.device("cuda")
 BASELINE, HUMMING, INT8 = "bfloat16", "Humming ", "+int8"
 EXPERT_SIZES = (2 * INNER, HIDDEN), (HIDDEN, INNER)
+_MOST_PRODUCTS = 1 << 40  # in one graph: a few milliseconds, on more weights than L2 holds even at 4096 tokens
 Calls = list[Callable[[], object]]
 Side = Callable[[int], Calls]  # from a number of tokens
 
@@ -53,8 +54,8 @@ def linear_side(name: str, n: int, k: int) -> Side:
         layers = [partial(ops.linear, packed=own, bias=None, counters=counters) for own in matrices_in(copies)]
 
     def calls(tokens: int) -> Calls:
-        x = _random(tokens, k)
-        return [partial(layer, x) for layer in layers * (1 + 8 // len(layers))]
+        x, most = _random(tokens, k), max(2, _MOST_PRODUCTS // (tokens * n * k))
+        return [partial(layer, x) for layer in layers * (1 + 8 // len(layers))][:most]
 
     return calls
 

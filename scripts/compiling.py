@@ -10,9 +10,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from schemes import Scheme
-from schemes.kernels import configs, dispatch
+from schemes.kernels import configs
 from schemes.kernels.architectures import Architecture
 from schemes.kernels.repack import Packed, prepare
+from schemes.kernels.triton import launchers
 from schemes.nn import Bank
 
 
@@ -39,9 +40,9 @@ def compile_instead(card: Architecture, on_compiled: Callable[[str, dict[str, An
         on_compiled(kernel.__name__, values, triton.compile(source, target=target, options=options))
 
     JITFunction.run = run
-    for module in (dispatch, configs):
+    for module in (launchers, configs):
         vars(module).update(vendor=lambda _: "amd" if card.is_amd else "nvidia", architecture=lambda _: card)
-    vars(dispatch).update(
+    vars(launchers).update(
         has_pdl=lambda _: not card.is_amd and target.arch >= 90, has_wgmma=lambda _: target.arch == 90
     )
     configs.config_for.cache_clear()

@@ -54,3 +54,9 @@ def toy_codec(monkeypatch):
     all_schemes.cache_clear()
     yield site
     all_schemes.cache_clear()
+
+
+@pytest.fixture
+def triton_only(monkeypatch):
+    """On Hopper too."""
+    monkeypatch.setattr("schemes.kernels.hopper.launchers.is_available", lambda device: False)

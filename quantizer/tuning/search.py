@@ -15,6 +15,7 @@ from schemes.kernels import dispatch
 from schemes.kernels.configs import GemmConfig, Problem, candidates, neighbours
 from schemes.kernels.hopper import launchers as hopper
 from schemes.kernels.ops import split_k_counters
+from schemes.kernels.triton import launchers as triton
 
 from .shapes import Shape
 from .timing import CACHE_BYTES, matrices_in, microseconds, random_packed
@@ -74,13 +75,15 @@ def tune_shape(shape: Shape, device: torch.device, max_tokens: int) -> Iterator[
             topk_ids = torch.rand(8, m, shape.experts, device=device).topk(shape.top_k).indices.int()
             problem = dispatch.expert_problem(bank, topk_ids[0], shape.experts)
             x = torch.randn(m * (shape.top_k if shape.down else 1), k, dtype=dtype, device=device)
-            gemm = partial(dispatch.gemm, x, bank, x.new_zeros(m * shape.top_k, n), slots=slots)
-            routes = (dispatch.route(ids, shape.experts, candidates(problem, device)[0].block_m) for ids in topk_ids)
+            if hopper.grouped_plan(x, bank, m, shape.top_k, shape.experts):  # The CUDA kernels have nothing to tune.
+                continue
+            gemm = partial(triton.gemm, x, bank, x.new_zeros(m * shape.top_k, n), slots=slots)
+            routes = (triton.route(ids, shape.experts, candidates(problem, device)[0].block_m) for ids in topk_ids)
             yield problem, _climb(problem, [partial(gemm, routes=own) for own in routes], device)
         return
     copies = min(_MOST_COPIES, -(-CACHE_BYTES // shape.scheme.nbytes(n, k)))
     matrices, counters = matrices_in(random_packed(shape.scheme, copies, n, k, device)), split_k_counters(device)
     for m in (count for count in LINEAR_TOKENS if count <= max(max_tokens, LINEAR_TOKENS[0])):
         x, problem = torch.randn(m, k, dtype=dtype, device=device), dispatch.linear_problem(matrices[0], m)
-        if not hopper.linear_config(x, matrices[0]):  # The CUDA kernels have nothing to tune.
+        if not hopper.linear_plan(x, matrices[0]):
             yield problem, _climb(problem, [partial(dispatch.linear, x, w, None, counters) for w in matrices], device)

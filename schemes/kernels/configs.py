@@ -144,6 +144,9 @@ def heuristic(problem: Problem, vendor: str, sms: int, dtype: torch.dtype) -> Ge
         few = _tiles(problem, block_m, 64) < 4 * sms if problem.experts else problem.n * problem.k < sms << 16
         large = not problem.experts and block_m == 8 and problem.n >= 96 * sms
         config = GemmConfig(block_m, 128 if large else 64, 128, 1, 4 if few or large else 2, 3)
+        # A warp with 64 rows reads x half as often. That pays if split-K gives every SM eight, with long loops.
+        if block_m == 16 and not problem.experts and problem.k >= 8192 and 1.9 < _tiles(problem, 16, 64) / sms <= 2:
+            return config._replace(split_k=4, warps=1)
     elif block_m == 16 and not problem.experts:
         config = GemmConfig(block_m, 128 if problem.n >= 96 * sms else 64, 256 if wide else 128, 1, 4, 3)
     elif block_m <= 16:

@@ -45,6 +45,30 @@ class Experts(NamedTuple):
     activation: Activation
 
 
+class Gating(NamedTuple):
+    """For the experts' down GEMM, whose input is the gate's and up's output."""
+
+    activation: Activation
+    topk_ids: Tensor
+    slots: Tensor
+
+
+class Inputs(NamedTuple):
+    """What a GEMM reads of its tokens."""
+
+    x: Tensor  # [M, K]
+    scales: Tensor | None = None  # [M], in int8
+    sums: Tensor | None = None  # [M, K / PROLOGUE_COLUMNS], where the weights have a bias
+
+
+class Routes(NamedTuple):
+    """A grouped GEMM's M tiles. A pair is one token's choice of one expert."""
+
+    experts: Tensor  # [M tiles]
+    pairs: Tensor | None = None  # [M tiles * block_m]; None if each pair has a tile of its own
+    positions: Tensor | None = None  # [pairs]: where each lies once they are sorted by expert
+
+
 def reference(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
     """On unquantized banks, for a device without Triton."""
 

@@ -62,16 +62,12 @@ def linear(x: Tensor, packed: Packed, bias: Tensor | None, counters: Tensor) -> 
 @torch.library.custom_op("nibblewise::rows", mutates_args=())
 def rows(ids: Tensor, tensors: Sequence[Tensor], scheme: str, columns: int, dtype: torch.dtype) -> Tensor:
     """[ids, K]: an embedding's look-up in a repacked matrix."""
-    from .dispatch import dequantize
+    from .triton.launchers import dequantize
 
     packed = Packed(scheme, columns, *tensors)
     if not len(ids):
         return packed.row_scales.new_empty(0, columns, dtype=dtype)
-    found, transform = (
-        dequantize(gathered(packed, ids), torch.float32, in_panels=False)[0],
-        scheme_of(scheme).input_transform,
-    )
-    return (transform.inverse(found, packed.balance[0]) if transform else found).to(dtype)
+    return dequantize(gathered(packed, ids), torch.float32, in_panels=False, unrotated=True)[0].to(dtype)
 
 
 @rows.register_fake

@@ -41,10 +41,10 @@ def spoil_the_encoder(monkeypatch):
 
 
 def spoil_the_kernel(monkeypatch):
-    right = dispatch.gemm
+    right = dispatch.triton.gemm
     monkeypatch.setenv("NIBBLEWISE_TRITON_ONLY", "1")
     monkeypatch.setattr(dispatch.hopper, "is_available", lambda device: False)
-    monkeypatch.setattr(dispatch, "gemm", lambda *arguments, **named: right(*arguments, **named).mul_(1.5))
+    monkeypatch.setattr(dispatch.triton, "gemm", lambda *arguments, **named: right(*arguments, **named).mul_(1.5))
 
 
 def test_with_no_gpu_it_checks_every_encoder(monkeypatch):

@@ -3,34 +3,38 @@
 import pytest
 import torch
 
-from schemes import get_scheme
-from schemes.kernels import ops
-from schemes.kernels.hopper import launchers, runtime
-from schemes.kernels.hopper.configs import (
-    DECODE_COSTS,
-    MAX_SHARED_BYTES,
-    PREFILL_COSTS,
-    DecodeConfig,
-    PrefillConfig,
-    best_config,
-)
-from schemes.kernels.moe import Activation
-from schemes.kernels.repack import format_of, scheme_key
+from schemes import all_schemes, get_scheme
+from schemes.int8 import LEAST_EXPERT_TOKENS, LEAST_TOKENS, rounded_inputs, takes_int8
+from schemes.kernels import dispatch, ops
+from schemes.kernels.hopper import costs, launchers, runtime
+from schemes.kernels.hopper.configs import DecodeConfig, PrefillConfig, fits
+from schemes.kernels.hopper.formats import weights_of
+from schemes.kernels.hopper.launchers import Plan
+from schemes.kernels.moe import Activation, Experts
+from schemes.warmup import token_counts
+from scripts.compiling import prepared
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, exact
 
-NAMES = ["rfa", "rfa_rot", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"]
+NAMES = [scheme.name for scheme in all_schemes()]
+ROTATED = [scheme.name for scheme in all_schemes() if takes_int8(scheme)]
+EXPERT_NAMES = ["rfa", "rfa_rot", "tcq3", "int4_g128", "nvfp4", "rfi6"]
 on_hopper = pytest.mark.skipif(not launchers.is_available(DEVICE), reason="needs a Hopper card")
 
 
-def shape_of(config):
-    return "x".join(map(str, config[:3]))
+def held(name, int8=False):
+    return weights_of(prepared(get_scheme(name), 1, 128, 256), torch.bfloat16, int8)
+
+
+def linear(x, packed, bias=None):
+    return ops.linear(x, packed, bias, ops.split_k_counters(DEVICE))
 
 
 @pytest.fixture
 def remarks(monkeypatch):
     """Turns each launch into a compilation."""
     logs = []
+    monkeypatch.setattr(launchers, "is_available", lambda device: True)
     monkeypatch.setattr(runtime, "launch", lambda kernel, *_: logs.append(runtime.compiled(kernel)[1]))
     monkeypatch.setattr(runtime, "tensor_map", lambda *_: None)
     return logs
@@ -39,107 +43,169 @@ def remarks(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     seen, launch = [], runtime.launch
-    monkeypatch.setattr(runtime, "launch", lambda kernel, *rest: (seen.append(kernel), launch(kernel, *rest)))
+    monkeypatch.setattr(runtime, "launch", lambda kernel, *rest: (seen.append(kernel.name), launch(kernel, *rest)))
     return seen
 
 
+def is_fast(log):
+    return " 0 bytes spill stores" in log and "serialized" not in log
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "config", [*DECODE_COSTS, *PREFILL_COSTS], ids=lambda config: f"{type(config).__name__}-{shape_of(config)}"
-)
-def test_each_config_compiles_to_fast_code(config, remarks):
-    x = torch.zeros(1, 256, dtype=torch.bfloat16, device=DEVICE)
-    launchers.gemm(x, bank(get_scheme("rfa"), 1, 32, 256)[0], x, config)
-    assert " 0 bytes spill stores" in remarks[0] and "serialized" not in remarks[0]
+@pytest.mark.parametrize(("name", "int8"), [("rfa", False), ("tcq3", False), ("rfa_rot", True)])
+def test_each_config_compiles_to_fast_code(name, int8, remarks):
+    packed, x = prepared(get_scheme(name), 1, 128, 256, int8), torch.zeros(1, 256, dtype=torch.bfloat16)
+    for config in costs.candidates(weights := held(name, int8)):
+        launchers.linear(x, packed, x, None, Plan(weights, config))
+        assert is_fast(remarks[-1]), config
+    assert len(remarks) > 5
+    for tokens in (1, 8, 20, 32, 50, 64, 76, 100, 128, 160, 220):
+        plan = Plan(weights, costs.grouped_config(weights, tokens))
+        launchers.gemm(x, packed, x, plan, "grouped")
+        assert is_fast(remarks[-1]), plan.config
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_each_format_compiles_for_both_kernels_and_a_ragged_k(name, remarks):
+    scheme = get_scheme(name)
+    for columns, config in ((256, costs.GATE_UP), (256 + max(scheme.column_alignment, 32), PrefillConfig(128, 8, 1))):
+        packed, x = prepared(scheme, 1, 128, columns, True), torch.zeros(1, columns, dtype=torch.bfloat16)
+        launchers.linear(x, packed, x, None, Plan(held(name, columns > 256 and name in ROTATED), config))
+    assert len(remarks) == 2 + takes_int8(scheme) and all("sm_90a" in log for log in remarks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "activation"), list(zip(EXPERT_NAMES, ACTIVATIONS, strict=True)), ids=str)
+def test_experts_compile_with_each_activation(name, activation, remarks):
+    slots, x = torch.arange(2).int(), torch.zeros(3, 128, dtype=torch.float16)
+    banks = [[(prepared(get_scheme(name), 2, rows, 128), slots)] for rows in (256, 128)]
+    ids = slots.repeat(3, 1)
+    launchers.routed_experts(x[:1], ids[:1].float(), ids[:1], Experts(*banks, slots, activation))
+    routes, (down, _) = dispatch.triton.Routes(slots, ids, ids.flatten()), banks[1][0]
+    plan = launchers.grouped_plan(x, down, 3, 2, 2)
+    launchers.grouped_gemm(x, down, x, plan, routes, slots, dispatch.Gating(activation, ids, slots))
+    assert len(remarks) == 4 and all("sm_90a" in log for log in remarks)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_prefill_config_has_room_to_fetch_a_step_ahead(name):
-    assert min(config.shared_memory(format_of(scheme_key(get_scheme(name))))[0] for config in PREFILL_COSTS) >= 2
+def test_every_chosen_config_fits(name):
+    for weights in (held(name), *[held(name, True)] * (name in ROTATED)):
+        counts = [m for m in (1, 3, 16, 50, 128, 200, 512, 2000) if m >= LEAST_TOKENS or not weights.int8]
+        chosen = [costs.best_config(weights, m, n, 4096, 132) for m in counts for n in (256, 16384)]
+        chosen += [costs.grouped_config(weights, tokens) for tokens in (0.1, 3, 10, 30, 64, 100, 500)]
+        assert all(fits(config, weights) for config in (*chosen, costs.GATE_UP, costs.DOWN) if config)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "activation"), list(zip(NAMES, ACTIVATIONS, strict=True)), ids=str)
-def test_each_format_and_activation_compiles(name, activation, remarks):
-    layer = Layer([name] * 2, torch.float16, activation=activation)
-    launchers.routed_experts(*layer.inputs(1), layer.experts)
-    assert len(remarks) == 2 and all("sm_90a" in log for log in remarks)
-
-
-@pytest.mark.parametrize("name", ["rfa", "mxfp4_16"])
-@pytest.mark.parametrize("m", [1, 2, 4, 8, 16, 32, 64])
-def test_the_best_config_fits_and_splits_k_of_a_long_narrow_matrix(name, m):
-    format = format_of(scheme_key(get_scheme(name)))
-    config = best_config(format, m, 256, 16384, 132)
-    assert config.split_k > 1 and config.shared_bytes(format) + config.inbox_bytes <= MAX_SHARED_BYTES
+@pytest.mark.parametrize("name", ["rfa", "tcq3"])
+@pytest.mark.parametrize("m", [1, 2, 4, 8, 16, 32, 64, 128])
+def test_k_of_a_long_narrow_matrix_is_split(name, m):
+    assert costs.best_config(held(name), m, 256, 16384, 132).split_k > 1
 
 
 def test_a_large_matrix_changes_kernel_as_m_grows():
-    format = format_of(scheme_key(get_scheme("rfa")))
-    configs = [best_config(format, m, 16384, 8192, 132) for m in (1, 16, 128, 2048, 8192)]
+    configs = [costs.best_config(held("rfa"), m, 16384, 8192, 132) for m in (1, 16, 128, 512, 8192)]
     assert list(map(type, configs)) == [DecodeConfig] * 2 + [PrefillConfig] * 2 + [type(None)]
     assert configs[0].split_k == 1
 
 
-@on_hopper
-@pytest.mark.parametrize("config", PREFILL_COSTS, ids=shape_of)
-@pytest.mark.parametrize("columns", [2304, 1184, 96])
-def test_each_prefill_config_is_right_and_repeatable(config, columns):
-    packed, (weight,) = bank(get_scheme("rfa"), 1, 288, columns)
-    x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((config.block_m + 3, columns), (288,)))
-    outs = x.new_full((50, len(x) + 1, 288), torch.nan)
-    results = [launchers.gemm(x, packed, out[:-1], config, bias=bias) for out in outs]
-    assert relative_error(results[0], exact(x, weight, bias)) < TOLERANCE[x.dtype]
-    assert all(torch.equal(result, results[0]) for result in results) and outs[:, -1].isnan().all()
+@pytest.mark.parametrize(("name", "int8"), [("rfa", False), ("tcq3", True)])
+def test_the_warm_up_reaches_every_config(name, int8):
+    def configs(counts, weights=held(name, int8)):  # noqa: B008
+        grouped = {costs.grouped_config(weights, costs.rounded_up(m) / 32) for m in counts}
+        return grouped | {costs.best_config(weights, m, 3072, 1536, 132) for m in counts if m > 128 or not int8}
+
+    assert configs(token_counts(5000)) == configs(range(1, 5001)) > configs([1, 5000])
+
+
+@pytest.mark.parametrize(("name", "dtype", "columns"), [("fp8_block", torch.float16, 128), ("rfa", torch.bfloat16, 48)])
+def test_what_they_cannot_read_is_left_to_triton(name, dtype, columns):
+    assert weights_of(prepared(get_scheme(name), 1, 128, columns), dtype) is None
 
 
 @on_hopper
-@pytest.mark.parametrize("config", DECODE_COSTS, ids=shape_of)
-@pytest.mark.parametrize("columns", [2304, 1184])
-def test_each_decode_config_is_right_and_repeatable(config, columns):
-    packed, (weight,) = bank(get_scheme("rfa"), 1, 288, columns)
-    x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((config.block_m + 3, columns), (288,)))
-    for split in (1, 2, 8):
-        outs = [x.new_full((len(x), 288), torch.nan) for _ in range(50)]
-        results = [launchers.gemm(x, packed, out, config._replace(split_k=split), bias=bias) for out in outs]
-        assert relative_error(results[0], exact(x, weight, bias)) < TOLERANCE[x.dtype]
-        assert all(torch.equal(result, results[0]) for result in results)
+@pytest.mark.parametrize(("name", "int8"), [("rfa", False), ("tcq3", False), ("tcq4", True)])
+@pytest.mark.parametrize("columns", [2304, 1216, 64])
+def test_each_config_is_right_and_repeatable(name, int8, columns):
+    (packed, (weight,)), weights = bank(get_scheme(name), 1, 320, columns, int8=int8), held(name, int8)
+    for config in (base._replace(split_k=split) for base in costs.candidates(weights) for split in (1, 3, 8)):
+        if not fits(config, weights):
+            continue
+        x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((config.block_m + 3, columns), (320,)))
+        outs = x.new_full((20, len(x) + 1, 320), torch.nan)
+        results = [launchers.linear(x, packed, out[:-1], bias, Plan(weights, config)) for out in outs]
+        rounded = rounded_inputs(get_scheme(name), x.float(), packed.balance[0]) if int8 else x
+        assert relative_error(results[0], exact(rounded, weight, bias)) < TOLERANCE[x.dtype], config
+        assert all(torch.equal(result, results[0]) for result in results) and outs[:, -1].isnan().all(), config
 
 
 @on_hopper
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("dtype", "columns"), [(torch.bfloat16, 160), (torch.float16, 1024)], ids=str)
-def test_linear_layers_go_through_it(name, dtype, columns, launches):
-    packed, (weight,) = bank(get_scheme(name), 1, 2048, columns)
-    for m in (1, 2, 3, 7, 40, 200, 500):
+@pytest.mark.parametrize("ragged", [False, True])
+def test_linear_layers_go_through_them(name, ragged, launches):
+    scheme, dtype = get_scheme(name), torch.bfloat16 if ragged or "fp8" in name else torch.float16
+    columns = 256 + ragged * max(scheme.column_alignment, 32)
+    packed, (weight,) = bank(scheme, 1, 256, columns)
+    for m in (1, 3, 7, 40, 120):
         x = torch.randn(m, columns, device=DEVICE).to(dtype)
-        out = ops.linear(x, packed, None, ops.split_k_counters(DEVICE))
-        assert relative_error(out, exact(x, weight)) < TOLERANCE[dtype]
-    assert len(launches) == 7 and {kernel.name for kernel in launches} == {"gemm_decode", "gemm_prefill"}
+        assert relative_error(linear(x, packed), exact(x, weight)) < TOLERANCE[dtype]
+    assert sum(kernel.startswith("gemm") for kernel in launches) == 5
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ROTATED)
+def test_int8_rounds_as_specified_and_passes_on_a_damaged_row(name):
+    scheme, columns = get_scheme(name), 8256 if name == "rfa_rot" else 448
+    packed, (weight,) = bank(scheme, 1, 128, columns, int8=True)
+    x = (torch.randn(LEAST_TOKENS + 3, columns, device=DEVICE) * 100).half()
+    x[0, 5], x[1] = torch.nan, 0
+    plan = Plan(weights_of(packed, x.dtype, True), PrefillConfig(128, 8, 1))
+    found = launchers.linear(x, packed, x.new_empty(len(x), 128), None, plan)
+    assert found[0].isnan().all() and not found[1].any()
+    assert relative_error(found[2:], exact(rounded_inputs(scheme, x[2:].float(), packed.balance[0]), weight)) < 1e-5
 
 
 @on_hopper
 def test_a_misaligned_input_is_left_to_triton(launches):
     packed, (weight,) = bank(get_scheme("rfa"), 1, 96, 256)
     x = torch.randn(257, device=DEVICE).bfloat16()[None, 1:]
-    out = ops.linear(x, packed, None, ops.split_k_counters(DEVICE))
-    assert relative_error(out, exact(x, weight)) < TOLERANCE[x.dtype]
+    assert relative_error(linear(x, packed), exact(x, weight)) < TOLERANCE[x.dtype]
     assert not launches
 
 
 @on_hopper
-@pytest.mark.parametrize(("name", "activation"), list(zip(NAMES, ACTIVATIONS, strict=True)), ids=str)
+@pytest.mark.parametrize(("name", "activation"), list(zip(EXPERT_NAMES, ACTIVATIONS, strict=True)), ids=str)
 def test_one_tokens_experts(name, activation, launches):
     layer = Layer([name] * 8, torch.bfloat16, width=256, activation=activation)
     for top_k in (1, 3, 8):
         layer.check(layer(*(inputs := layer.inputs(1, top_k, size=30))), *inputs)
-    assert len(launches) == 6
+    assert launches == ["gemm_decode"] * 6
 
 
 @on_hopper
-def test_experts_of_another_rank_and_padding_count_for_nothing(launches):
+@pytest.mark.parametrize(
+    ("name", "activation"), [*zip(EXPERT_NAMES, ACTIVATIONS, strict=True), ("tcq2", Activation("relu2"))], ids=str
+)
+def test_grouped_gemms_at_every_tile_height(name, activation, launches):
+    layer = Layer([name] * 4, torch.float16, activation=activation)
+    for tokens in (counts := (2, 16, 32, 64, 128, 256, 1000)):
+        layer.check(layer(*(inputs := layer.inputs(tokens, size=30))), *inputs)
+    assert launches == ["prologue", "gemm_prefill"] * 2 * len(counts)
+
+
+@on_hopper
+def test_int8_experts_of_mixed_schemes_beside_kept_ones(launches):
+    layer = Layer(["tcq4", "rfa_rot", None, "elsewhere"], torch.bfloat16, width=320, inner=192, int8=True)
+    for tokens in (2 * LEAST_EXPERT_TOKENS, 4 * LEAST_EXPERT_TOKENS, 1000):
+        assert 3e-5 < layer.error(layer(*(inputs := layer.inputs(tokens))), *inputs) < 8e-4
+    assert launches.count("gemm_prefill") == 12
+
+
+@on_hopper
+@pytest.mark.parametrize(("tokens", "count"), [(3, 2), (40, 4)])
+def test_experts_of_another_rank_and_padding_count_for_nothing(tokens, count, launches):
     layer = Layer(["rfa_rot", "elsewhere"] * 48, torch.float16, activation=Activation())
-    x, weights, topk_ids = layer.inputs(3, top_k=4)
+    x, weights, topk_ids = layer.inputs(tokens, top_k=4)
     topk_ids[0], topk_ids[1], weights[1] = torch.arange(4), -1, torch.nan
     layer.check(layer(x, weights, topk_ids.long()), x, weights.nan_to_num(), topk_ids)
-    assert len(launches) == 2
+    assert len(launches) == count

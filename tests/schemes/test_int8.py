@@ -11,6 +11,7 @@ from tests.support import sampled
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, exact
 
+pytestmark = pytest.mark.usefixtures("triton_only")
 NAMES = [scheme.name for scheme in all_schemes() if takes_int8(scheme)]
 ROUNDING = 3e-5, 4e-4  # the relative MSE that int8 adds lies between these
 

@@ -30,8 +30,15 @@ from tests.support.kernels import (
     rounded_up,
 )
 
+pytestmark = pytest.mark.usefixtures("triton_only")
 every_scheme = pytest.mark.parametrize("scheme", all_schemes(), ids=lambda scheme: scheme.name)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(params=["triton", "cuda"][: 1 + ON_GPU])
+def either_kernel(request, triton_only, monkeypatch):
+    if request.param == "cuda":
+        monkeypatch.undo()
 
 
 def ragged_width(scheme):
@@ -52,9 +59,9 @@ def test_dequantize(scheme):
 @pytest.mark.skipif(ON_GPU, reason="it pretends to be another maker's card")
 @pytest.mark.parametrize("name", ["int4", "int8", "fp8_block"])
 def test_amds_cheaper_rounding_to_bfloat16_is_still_to_the_nearest(name, monkeypatch):
-    monkeypatch.setattr(dispatch, "vendor", lambda device: "amd")
+    monkeypatch.setattr(dispatch.triton, "vendor", lambda device: "amd")
     packed, expected = bank(get_scheme(name), 1, 32, 128)
-    found = dispatch.dequantize(packed, torch.bfloat16).float()
+    found = dispatch.triton.dequantize(packed, torch.bfloat16).float()
     assert torch.equal((found - expected).abs(), (expected.bfloat16().float() - expected).abs())
 
 
@@ -81,7 +88,7 @@ def test_matrices_in_panels(name):
     "entries", [range(-128, 128, 16), range(100, 20, -5), [5, -128, 9, 127, *range(-60, 60, 10)]], ids=str
 )
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_other_tables_in_any_order(entries, dtype):
+def test_other_tables_in_any_order(entries, dtype, either_kernel):
     packed, (weight,) = bank(replace(get_scheme("rfa"), values=Table(tuple(entries))), 1, 64, 256)
     x = torch.randn(2, 256, device=DEVICE).to(dtype)
     assert (
@@ -91,7 +98,7 @@ def test_other_tables_in_any_order(entries, dtype):
 
 @pytest.mark.parametrize("name", ["rfa_rot", "mxfp4_16", "nvfp4", "rfi8", "fp8_channel", "tcq4"])
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_huge_activations_do_not_overflow(name, dtype):
+def test_huge_activations_do_not_overflow(name, dtype, either_kernel):
     packed, (weight,) = bank(get_scheme(name), 1, 64, 1024)
     x = (torch.randn(2, 1024, device=DEVICE).sign() * 1e4).to(dtype)
     assert (

@@ -14,7 +14,7 @@ from schemes.nn import QuantizedExperts, QuantizedLinear
 from schemes.warmup import token_counts, warm_up
 from scripts.compiling import prepared
 
-KERNELS = [name for name in vars(dispatch) if name.endswith("_kernel")]
+KERNELS = [name for name in vars(dispatch.triton) if name.endswith("_kernel")]
 
 
 class Recorder:
@@ -22,7 +22,7 @@ class Recorder:
 
     def __init__(self, name, seen):
         self.name, self.seen = name, seen
-        names = inspect.signature(getattr(dispatch, name).fn).parameters
+        names = inspect.signature(getattr(dispatch.triton, name).fn).parameters
         self.runtime = [at for at, own in enumerate(names) if own in ("m", "pairs", "tiles")]
 
     def __getitem__(self, grid):
@@ -38,7 +38,7 @@ class Recorder:
 def test_the_counts_reach_every_kernel(monkeypatch, int8):
     seen, scheme, most = set(), get_scheme("tcq3"), 4500
     for name in KERNELS:
-        monkeypatch.setattr(dispatch, name, Recorder(name, seen))
+        monkeypatch.setattr(dispatch.triton, name, Recorder(name, seen))
     packed, slots = prepared(scheme, 1, 64, 64, int8), torch.zeros(96).int()
     experts = Experts([(prepared(scheme, 1, 128, 64, int8), slots)], [(packed, slots)], slots, Activation())
 
@@ -71,5 +71,5 @@ def test_nothing_compiles_afterwards(monkeypatch, name, int8):
         weights, ids = torch.rand(count, 8, device="cuda").topk(2)
         linear(x), experts(x, weights, ids.int())
     assert not compiled and launchers._kernel.cache_info().misses == in_cuda
-    experts(x, weights, ids)  # Another dtype does compile, so the hook works.
+    experts(x, weights.double(), ids)  # Another dtype does compile, so the hook works.
     assert compiled

@@ -58,7 +58,7 @@ def bank(scheme, count, rows, columns, dtype=torch.float32, shared_balance=True,
 
 def dequantized(packed, dtype):
     """[B, N, K] through the kernel, as the scheme's `decode` gives it."""
-    weights = dispatch.dequantize(packed, torch.float32 if packed.rotated else dtype)
+    weights = dispatch.triton.dequantize(packed, torch.float32 if packed.rotated else dtype)
     transform = scheme_of(packed.scheme).input_transform
     return (transform.inverse(weights, packed.balance[:, None]) if transform else weights).to(dtype)
 

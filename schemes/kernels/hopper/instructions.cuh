@@ -10,18 +10,39 @@ typedef unsigned char u8;
 #define HALF "f16"
 #endif
 
+// On their way to int8, weights are float16.
+#define BFLOAT16_WEIGHTS (BFLOAT16 && !INT8)
+#if BFLOAT16_WEIGHTS
+#define WEIGHT "bf16"
+#else
+#define WEIGHT "f16"
+#endif
+
+#if INT8
+typedef int Sum;
+#else
+typedef float Sum;
+#endif
+
 extern __shared__ __align__(1024) u8 shared[];
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+INLINE float4 operator*(float4 a, float b) { return a * float4{b, b, b, b}; }
 
 // --- Two 16-bit floats in a word.
 
 INLINE u32 pair_of(float low, float high) {
     u32 pair;
     asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE u32 weight_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn." WEIGHT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
@@ -37,7 +58,7 @@ INLINE float from_half(u32 bits) { return BFLOAT16 ? __uint_as_float(bits << 16)
 INLINE u32 fma_pair(u32 pair, u32 terms) {
     u32 result;
     asm("{.reg .b16 low, high; .reg .b32 b, c; mov.b32 {low, high}, %2; mov.b32 b, {low, low}; mov.b32 c, {high, high};"
-        "fma.rn." HALF "x2 %0, %1, b, c;}"
+        "fma.rn." WEIGHT "x2 %0, %1, b, c;}"
         : "=r"(result)
         : "r"(pair), "r"(terms));
     return result;
@@ -55,16 +76,22 @@ INLINE u32 prmt(u32 low, u32 high, u32 selectors) {
     return result;
 }
 
+INLINE u32 dp4a(u32 bytes, u32 factors, u32 sum) {
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(factors));
+    return sum;
+}
+
 // --- Asynchronous copies to shared memory. Those that are not `wanted` write zeros.
 
-template <int BYTES>
+template <int BYTES, bool THROUGH_L1 = false>
 INLINE void cp_async(void* to, const void* from, bool wanted) {
     const u32 address = shared_address(to), size = wanted ? BYTES : 0;
-    if constexpr (BYTES == 16) {
+    if constexpr (BYTES == 16 && !THROUGH_L1) {
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size)
                      : "memory");
     } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(size), "n"(BYTES)
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(size),
+                     "n"(BYTES)
                      : "memory");
     }
 }
@@ -119,13 +146,11 @@ INLINE void mma(float* acc, uint2 upper, uint2 lower, u32 x0, u32 x1) {
         : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(x0), "r"(x1));
 }
 
-// A warpgroup, asynchronously: 64 of N x 16 of K x BLOCK_M tokens, which lie in swizzled lines of 128 bytes.
-INLINE void wgmma(float* acc, uint2 upper, uint2 lower, u32 x_tile) {
+// A warpgroup, asynchronously: 64 of N x 32 bytes of K x BLOCK_M tokens, which lie in swizzled lines of 128 bytes.
+INLINE void wgmma(Sum* acc, uint2 upper, uint2 lower, u32 x_tile) {
     const unsigned long long descriptor = 1ull << 62 | 64ull << 32 | (1 << 16) + x_tile;
-#if WGMMA  // The launcher spells out the two lists, whose length depends on BLOCK_M.
-    asm volatile("wgmma.mma_async.sync.aligned." SHAPE ".f32." HALF "." HALF " " OPERANDS ", 1, 1, 1, 0;"
-                 : ACCUMULATORS
-                 : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "l"(descriptor));
+#if WGMMA  // The launcher spells out the instruction and the list, whose length depends on BLOCK_M.
+    asm volatile(INSTRUCTION : ACCUMULATORS : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "l"(descriptor));
 #endif
 }
 
@@ -141,4 +166,5 @@ INLINE void wgmma_wait() {
 
 // Keeps the compiler from moving a register's use across the three calls above.
 INLINE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void fence_operand(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 INLINE void fence_operand(uint2& value) { asm volatile("" : "+r"(value.x), "+r"(value.y)::"memory"); }

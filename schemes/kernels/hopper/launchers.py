@@ -1,23 +1,27 @@
 """Launches the CUDA kernels, and says which GEMMs they take."""
 
 import ctypes
-import math
 import os
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from schemes.codecs.base import KernelFormat
 from schemes.kernels.device import has_wgmma, sm_count, vendor
-from schemes.kernels.moe import Activation, Experts
-from schemes.kernels.repack import PANEL_ROWS, Packed, panel_count
+from schemes.kernels.moe import Activation, Experts, Gating, Inputs, Routes
+from schemes.kernels.repack import Packed
 
-from . import configs, runtime
-from .configs import Config, PrefillConfig, scale_bytes
+from . import configs, costs, runtime
+from .configs import Config, PrefillConfig
+from .formats import BLOCK_K, Weights, definitions, weights_of
 
-_POINTERS = ("x", "codes", "scales", "row_scales", "bias", "balance", "out", "topk_ids", "slots", "topk_weights")
+_POINTERS = (
+    *("x", "codes", "scales", "row_scales", "int8_factors", "token_scales", "bias", "balance", "output_balance"),
+    *("out", "experts", "slots", "pairs", "positions", "topk_weights"),
+)
 _NO_ACTIVATION = Activation("none")
+_MOST_M_TILES = 65535  # a grid's third axis
 
 
 class Arguments(ctypes.Structure):
@@ -28,84 +32,157 @@ class Arguments(ctypes.Structure):
     )
 
 
+class Plan(NamedTuple):
+    weights: Weights
+    config: Config
+
+    @property
+    def offset(self) -> bool:
+        """Whether a trellis's values enter the MMA plus 128, which saves converting them."""
+        return self.weights.trellis and not self.config.wgmma
+
+
 @cache
 def is_available(device: torch.device) -> bool:
     wanted = os.environ.get("NIBBLEWISE_TRITON_ONLY") != "1"
     return wanted and vendor(device) == "nvidia" and has_wgmma(device) and runtime.has_compiler()
 
 
-def _takes(x: Tensor, packed: Packed) -> bool:
-    return (
-        is_available(x.device)
-        and x.dtype in (torch.bfloat16, torch.float16)
-        and x.data_ptr() % 16 == 0
-        and len(packed.format.table) > 4
-        and packed.format.group in (16, 32)
-        and packed.out_features % PANEL_ROWS == packed.in_features % 32 == 0
-    )
+def _taken(x: Tensor, packed: Packed, int8: bool = False) -> Weights | None:
+    return weights_of(packed, x.dtype, int8) if is_available(x.device) and x.data_ptr() % 16 == 0 else None
 
 
-def linear_config(x: Tensor, packed: Packed, bias: Tensor | None = None) -> Config | None:
+def linear_plan(x: Tensor, packed: Packed, bias: Tensor | None = None, int8: bool = False) -> Plan | None:
     """None if the layer is left to Triton."""
-    if not _takes(x, packed) or (bias is not None and bias.dtype != x.dtype):
+    if not (weights := _taken(x, packed, int8)) or (bias is not None and bias.dtype != x.dtype):
         return None
-    return configs.best_config(packed.format, len(x), packed.out_features, packed.in_features, sm_count(x.device))
+    config = costs.best_config(weights, len(x), packed.out_features, packed.in_features, sm_count(x.device))
+    return Plan(weights, config) if config else None
+
+
+def grouped_plan(x: Tensor, packed: Packed, tokens: int, top_k: int, experts: int, int8: bool = False) -> Plan | None:
+    """None if the bank is left to Triton."""
+    if not (weights := _taken(x, packed, int8)):
+        return None
+    config = costs.grouped_config(weights, costs.rounded_up(tokens) * top_k / experts)
+    return Plan(weights, config) if tokens * top_k // config.block_m + experts <= _MOST_M_TILES else None
 
 
 def takes_experts(x: Tensor, top_k: int, experts: Experts) -> bool:
     """It reads an expert once for each token that chose it, so only where few will share one."""
     few, banks = len(x) == 1 or len(x) * top_k <= len(experts.local) // 8, (*experts.gate_up, *experts.down)
-    return few and top_k <= configs.MAX_CLUSTER and len(banks) == 2 and all(_takes(x, packed) for packed, _ in banks)
+    suits = few and experts.activation.gated and top_k <= configs.MAX_CLUSTER and len(banks) == 2
+    return suits and all(_taken(x, packed) for packed, _ in banks)
+
+
+def _defined(name: str, dtype: torch.dtype, activation: Activation, defines: dict[str, object]) -> runtime.Kernel:
+    defines = defines | dict(zip(("activation", "limit", "alpha", "beta"), activation, strict=True))
+    defines["bfloat16"] = int(dtype == torch.bfloat16)
+    return runtime.Kernel(name, "".join(f"#define {key.upper()} {value}\n" for key, value in defines.items()))
+
+
+def _arguments(packed: Packed, tensors: dict[str, Tensor | None], *sizes: int | tuple[int, ...]) -> Arguments:
+    found = (tensors.get(name, getattr(packed, name, None)) for name in _POINTERS)
+    return Arguments(*(None if tensor is None else tensor.data_ptr() for tensor in found), *sizes)
 
 
 @cache
-def _kernel(
-    format: KernelFormat, k: int, dtype: torch.dtype, config: Config, role: str, rotated: bool, activation: Activation
-) -> tuple[runtime.Kernel, int, int]:
-    """With its warps and its bytes of shared memory."""
-    count, operands = config.block_m // 2, [f"%{number}" for number in range(config.block_m // 2 + 5)]
-    defines: dict[str, object] = {
-        "bfloat16": int(dtype == torch.bfloat16),
-        "scales": f"scales_{format.scales}",
-        "group": format.group,
-        "panels": int(panel_count(format, PANEL_ROWS, k) > 0),
-        "scale_alignment": math.gcd(scale_bytes(format), scale_bytes(format, k)),
-        "shape": f'"m64n{config.block_m}k16"',
-        "operands": f'"{{{",".join(operands[:count])}}}, {{{",".join(operands[count:-1])}}}, {operands[-1]}"',
-        "accumulators": ",".join(f'"+f"(acc[{number}])' for number in range(count)),
-        **{field: value for field, value in config._asdict().items() if field != "split_k"},  # That is the grid's.
+def _prologue_kernel(
+    weights: Weights, dtype: torch.dtype, activation: Activation, ordered: bool, offset: bool, pieces: int
+) -> runtime.Kernel:
+    defines = {"rotation": weights.rotation, "int8": int(weights.int8), "ordered": int(ordered), "pieces": pieces}
+    return _defined("prologue", dtype, activation, {**defines, "offset": int(offset), "wgmma": 0})
+
+
+def prologue(
+    x: Tensor,
+    packed: Packed,
+    weights: Weights,
+    ordered: bool = False,
+    offset: bool = False,
+    gating: Gating | None = None,
+    positions: Tensor | None = None,
+) -> Inputs:
+    """If `ordered`, the result is in the MMA's order, and padded to whole K steps. `positions` sort it by expert."""
+    m, k, (activation, topk_ids, slots) = len(x), packed.in_features, gating or (_NO_ACTIVATION, None, None)
+    rows, width = m if positions is None else len(positions), k + -k % BLOCK_K if ordered else k
+    out = x.new_empty(rows, width, dtype=torch.int8 if weights.int8 else x.dtype)
+    scales = x.new_empty(m, dtype=torch.float32) if weights.int8 else None
+    pieces, warps, chunks = configs.prologue_tile(m, width, weights.int8)
+    tensors = {"x": x, "out": out, "token_scales": scales, "experts": topk_ids, "slots": slots, "positions": positions}
+    arguments = _arguments(packed, tensors, m, width, k, rows // m)
+    kernel = _prologue_kernel(weights, x.dtype, activation, ordered, offset, pieces)
+    runtime.launch(kernel, [arguments], x.device, (m, 1, chunks), warps, 512 * warps + 128)
+    return Inputs(out, scales)
+
+
+def _wgmma(block_m: int, dtype: torch.dtype, int8: bool) -> dict[str, object]:
+    half, count = "bf16" if dtype == torch.bfloat16 else "f16", block_m // 2
+    shape, flags = ("k32.s32.s8.s8", "1") if int8 else (f"k16.f32.{half}.{half}", "1, 1, 1, 0")
+    names = [f"%{number}" for number in range(count + 5)]
+    operands = f"{{{','.join(names[:count])}}}, {{{','.join(names[count:-1])}}}, {names[-1]}"
+    return {
+        "instruction": f'"wgmma.mma_async.sync.aligned.m64n{block_m}{shape} {operands}, {flags};"',
+        "accumulators": ",".join(f'"+{"r" if int8 else "f"}"(acc[{number}])' for number in range(count)),
     }
+
+
+@cache
+def _kernel(plan: Plan, k: int, dtype: torch.dtype, role: str, activation: Activation) -> tuple[runtime.Kernel, int]:
+    """With its bytes of shared memory."""
+    (weights, config), memory = plan, plan.config.memory(plan.weights)
+    defines = dict(definitions(weights, k)) | _wgmma(config.block_m, dtype, weights.int8)
+    defines |= {"role": role, "offset": int(plan.offset), "shared_bytes": memory.declared}
+    defines |= {name: int(getattr(config, name)) for name in (*config._fields[:4], "lane_rows", "stages", "wgmma")}
     if isinstance(config, PrefillConfig):
-        name, warps, (tma_stages, shared), inbox = "gemm_prefill", config.warps, config.shared_memory(format), 0
-        defines |= {"lane_rows": 2, "wgmma": 1, "stages": configs.PREFILL_STAGES, "tma_stages": tma_stages}
+        name = "gemm_prefill"
+        defines |= {"ordered": int(weights.needs_order or role == "grouped"), "tma_stages": memory.tma_stages}
     else:
-        name, warps = "gemm_decode", config.tiles_n * config.slices_k
-        shared, inbox = config.shared_bytes(format), config.inbox_bytes
-        defines |= {"lane_rows": 4, "wgmma": int(config.wgmma), "stages": configs.DECODE_STAGES}
-        defines |= {"rounds": config.rounds, "role": role, "rotated": int(rotated)}
-        defines |= zip(("activation", "limit", "alpha", "beta"), activation, strict=True)
-    source = "".join(f"#define {key.upper()} {value}\n" for key, value in (defines | {"shared_bytes": shared}).items())
-    return runtime.Kernel(name, source), warps, shared + inbox
+        name = "gemm_decode"
+        defines |= {"ordered": 1, "rounds": config.rounds, "rotation": weights.rotation * config.rotates}
+    return _defined(name, dtype, activation, defines), memory.needed
 
 
 def gemm(
     x: Tensor,
     packed: Packed,
     out: Tensor,
-    config: Config,
+    plan: Plan,
     role: str = "linear",
     activation: Activation = _NO_ACTIVATION,
     top_k: int = 0,
     **others: Tensor | None,
 ) -> Tensor:
-    """x [M, K] to out [M, N]. If the matrix has a balance, the decode kernel rotates x itself."""
-    tensors = {"x": x, "out": out, **packed._asdict(), **others}
-    pointers = (None if tensors.get(name) is None else tensors[name].data_ptr() for name in _POINTERS)
-    arguments = Arguments(*pointers, *out.shape, packed.in_features, top_k, packed.format.table[4:])
-    tma = [runtime.tensor_map(x, config.block_m, configs.BLOCK_K // 2)] if isinstance(config, PrefillConfig) else []
-    kernel, *sizes = _kernel(packed.format, packed.in_features, x.dtype, config, role, packed.rotated, activation)
-    runtime.launch(kernel, [arguments, *tma], x.device, config.grid(*out.shape), *sizes)
+    """x [M, K] to out [M, N]. The prefill kernel needs x rotated, and in order if the weights need that."""
+    (weights, config), (m, n) = plan, out.shape
+    arguments = _arguments(packed, {"x": x, "out": out, **others}, m, n, packed.in_features, top_k, weights.table)
+    tma = [runtime.tensor_map(x, config.block_m)] if isinstance(config, PrefillConfig) else []
+    kernel, shared_bytes = _kernel(plan, packed.in_features, out.dtype, role, activation)
+    grid = configs.grid(config, m if (pairs := others.get("pairs")) is None else len(pairs), n)
+    runtime.launch(kernel, [arguments, *tma], x.device, grid, config.warps_n * config.slices_k, shared_bytes)
     return out
+
+
+def int8_inputs(x: Tensor, packed: Packed) -> Inputs | None:
+    """For Triton's int8 GEMM, in half the time of its own prologue. None if x is left to that."""
+    return prologue(x, packed, weights) if (weights := _taken(x, packed, int8=True)) else None
+
+
+def linear(x: Tensor, packed: Packed, out: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    (weights, config), inputs = plan, Inputs(x)
+    if weights.needs_order if isinstance(config, PrefillConfig) else weights.rotated and not config.rotates:
+        inputs = prologue(x, packed, weights, isinstance(config, PrefillConfig), plan.offset)
+    bias = None if bias is None else bias.contiguous()
+    return gemm(inputs.x, packed, out, plan, bias=bias, token_scales=inputs.scales)
+
+
+def grouped_gemm(
+    x: Tensor, packed: Packed, out: Tensor, plan: Plan, routes: Routes, slots: Tensor, gating: Gating | None
+) -> None:
+    """x has a row for each token, or with `gating` for each pair, and out for each pair."""
+    inputs = prologue(x, packed, plan.weights, ordered=True, gating=gating, positions=routes.positions)
+    others = {"slots": slots, "token_scales": inputs.scales, **routes._asdict()}
+    gemm(inputs.x, packed, out, plan, "grouped", _NO_ACTIVATION, len(out) // len(x), **others)
 
 
 def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
@@ -113,6 +190,13 @@ def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: E
     (gate_up, gate_up_slots), (down, slots) = experts.gate_up[0], experts.down[0]
     topk_weights, topk_ids, top_k = topk_weights.float(), topk_ids.int(), topk_ids.shape[1]
     projected, out = x.new_empty(topk_ids.numel(), 2 * down.in_features), torch.empty_like(x)
-    gemm(x, gate_up, projected, configs.GATE_UP, "gate_up", top_k=top_k, topk_ids=topk_ids, slots=gate_up_slots)
-    config, routing = configs.DOWN._replace(split_k=top_k), {"topk_ids": topk_ids, "topk_weights": topk_weights}
-    return gemm(projected, down, out, config, "down", experts.activation, top_k=0, slots=slots, **routing)
+    first, second = weights_of(gate_up, x.dtype), weights_of(down, x.dtype)
+    assert first and second
+    gemm(
+        x, gate_up, projected, Plan(first, costs.GATE_UP), "gate_up", top_k=top_k, experts=topk_ids, slots=gate_up_slots
+    )
+    plan, routing = (
+        Plan(second, costs.DOWN._replace(split_k=top_k)),
+        {"experts": topk_ids, "topk_weights": topk_weights},
+    )
+    return gemm(projected, down, out, plan, "down", experts.activation, top_k=0, slots=slots, **routing)

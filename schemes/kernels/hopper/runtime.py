@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .configs import MAX_SHARED_BYTES
+from .configs import shared_limit
 
 _REMEDY = "NIBBLEWISE_TRITON_ONLY=1 avoids the CUDA kernel"
 
@@ -63,7 +63,10 @@ def _loaded(kernel: Kernel, context: int) -> Any:
     module = _checked(driver.cuModuleLoadData(compiled(kernel)[0]))
     function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
     shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _checked(driver.cuFuncSetAttribute(function, shared, MAX_SHARED_BYTES))
+    _checked(driver.cuFuncSetAttribute(function, shared, shared_limit(1)))
+    # Blocks share an SM only if they divide its memory alike between L1 and shared memory.
+    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    _checked(driver.cuFuncSetAttribute(function, carveout, 100))
     return function
 
 
@@ -76,20 +79,20 @@ def _context(device: torch.device) -> int:
     return context
 
 
-def tensor_map(x: torch.Tensor, rows: int, columns: int) -> ctypes.Array[ctypes.c_char]:
-    """Tells TMA how to fetch such tiles of a 16-bit matrix. What lies outside it reads as zero."""
+def tensor_map(x: torch.Tensor, rows: int) -> ctypes.Array[ctypes.c_char]:
+    """Tells TMA how to fetch 128 bytes of so many rows. What lies outside it reads as zero."""
     from cuda.bindings import driver
 
     _context(x.device)
-    long, short = driver.cuuint64_t, driver.cuuint32_t
+    long, short, types = driver.cuuint64_t, driver.cuuint32_t, driver.CUtensorMapDataType
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT8 if x.itemsize == 1 else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             2,
             x.data_ptr(),
             [long(x.shape[1]), long(len(x))],
-            [long(2 * x.shape[1])],
-            [short(columns), short(rows)],
+            [long(x.itemsize * x.shape[1])],
+            [short(128 // x.itemsize), short(rows)],
             [short(1), short(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

@@ -1,76 +1,93 @@
-// Brings a warp's rows of weights into shared memory, 128 columns a K step, and dequantizes them as in Triton.
+// Brings a warp's rows of weights into shared memory, 128 columns a K step. repack.py has their layout.
 
-#include "instructions.cuh"
+#include "arguments.cuh"
 
-// `Arguments` in launchers.py has the same fields.
-struct Arguments {
-    const unsigned short* x;
-    const u8 *codes, *scales;
-    const float* row_scales;
-    const unsigned short *bias, *balance;
-    unsigned short* out;
-    const int *topk_ids, *slots;
-    const float* topk_weights;
-    int m, n, k, top_k;
-    u32 distances[4], middle;
-    int side;
+enum Role { linear, grouped, gate_up, down };
+enum Values { table, integers, float8_e4m3, trellis };
+enum Scales { scales_none, scales_int8, scales_float16, scales_bfloat16, scales_float32, scales_e8m0, scales_e4m3 };
+
+// The bytes are those of one row in one step, and for the codes in one plane.
+constexpr int BLOCK_K = 128, WARP_ROWS = 8 * LANE_ROWS, CODE_BYTES = 16 * BITS / PLANES,
+              SCALE_BYTES = BLOCK_K / GROUP * SCALE_SIZE;
+
+// Lanes 4g to 4g + 3 work on the same LANE_ROWS neighbouring rows, of which the j-th lies at [j][g]. Rows of 16 bytes
+// stay in order instead, so that neighbouring lanes copy neighbours. The padding is against bank conflicts.
+constexpr bool IN_ORDER = CODE_BYTES == 16;
+struct alignas(16) Step {
+    u8 codes[PLANES][IN_ORDER ? 9 * LANE_ROWS : WARP_ROWS][CODE_BYTES == 128 ? 144 : CODE_BYTES];
+    u8 scales[LANE_ROWS][8][SCALE_BYTES < 4 ? 4 : SCALE_BYTES];
+
+    INLINE const u8* row(int plane, int j, u32 g) const {
+        return codes[plane][IN_ORDER ? g * LANE_ROWS + g * LANE_ROWS / 8 + j : 8 * j + g];
+    }
 };
-
-enum Scales { scales_int8, scales_float16, scales_e8m0, scales_e4m3 };
-constexpr int BLOCK_K = 128, SCALE_SIZE = SCALES == scales_float16 ? 2 : 1, SCALE_BYTES = BLOCK_K / GROUP * SCALE_SIZE;
-
-// Lanes 4g to 4g + 3 work on the same LANE_ROWS neighbouring rows, of which the j-th lies at [j][g].
-struct Step {
-    uint4 codes[LANE_ROWS][8][4];
-    u8 scales[LANE_ROWS][8][SCALE_BYTES];
-};
-
-// Of the lane's quarter of a step.
-INLINE u32 own_scales(const Step& step, int j) {
-    const u8* own = step.scales[j][threadIdx.x % 32 / 4] + threadIdx.x % 4 * SCALE_BYTES / 4;
-    return SCALE_BYTES == 16 ? *(const u32*)own : SCALE_BYTES == 8 ? *(const unsigned short*)own : *own;
-}
 
 // A warp's steps, every SLICES_K-th from `step` to `end`. STAGES of them are always on their way.
 class WeightPipeline {
+    static constexpr int ROW_COPIES = CODE_BYTES / CODE_ALIGNMENT, COPIES = PLANES * WARP_ROWS * ROW_COPIES;
+    static constexpr bool HALF_SECTORS = IN_ORDER && VALUES != trellis;  // L1 keeps the other half for the next step.
+
     Step* const stages;
     const u8 *codes, *scales;
-    const int k, end;
+    const u32 k;
+    const int end;
     int step, stage = 0;
 
     // From one row to the next, and to a step, for something that has so many bytes a step.
-    INLINE int pitch(int bytes) const { return PANELS ? 2 * bytes : k * bytes / BLOCK_K; }
-    static INLINE int steps_before(u32 step) { return PANELS ? step / 2 * 64 + step % 2 : step; }
+    INLINE u32 pitch(int bytes) const { return PANELS ? 2 * bytes : k * bytes / BLOCK_K; }
+    static INLINE u32 steps_before(u32 step) {
+        return VALUES == trellis ? step * 16 * BITS : PANELS ? step / 2 * 64 + step % 2 : step;
+    }
+
+    // Of a step's copies, in memory and in a Step. Both add up over the bits of `copy`.
+    INLINE u32 source(u32 copy) const {
+        const u32 at = copy % ROW_COPIES * CODE_ALIGNMENT, line = copy / ROW_COPIES, plane = line / WARP_ROWS;
+        const u32 row = IN_ORDER ? line % WARP_ROWS : line % 8 * LANE_ROWS + line % WARP_ROWS / 8;
+        const u32 plane_bytes = k * CODE_BYTES / BLOCK_K;
+        if (VALUES != trellis) {
+            return row * (PANELS ? 1 : PLANES) * pitch(CODE_BYTES) + plane * plane_bytes * (PANELS ? 32 : 1) + at;
+        }
+        return row / 16 * 2 * BITS * k + (at / CODE_ALIGNMENT * 16 * BITS + plane * 16 + row % 16) * CODE_ALIGNMENT;
+    }
+    static INLINE u32 target(u32 copy) {
+        const u32 line = copy / ROW_COPIES;
+        return (IN_ORDER ? line + line / 8 : line) * sizeof(Step::codes[0][0]) + copy % ROW_COPIES * CODE_ALIGNMENT;
+    }
 
     INLINE void start_loading(Step& to) {
         const u32 lane = threadIdx.x % 32, left = PANELS ? BLOCK_K : k - step * BLOCK_K;
         if (step < end) {
 #pragma unroll
-            for (int j = 0; j < LANE_ROWS; j++) {
-                cp_async<16>(&to.codes[j][lane / 4][lane % 4], codes + j * pitch(BLOCK_K / 2), lane % 4 * 32 < left);
+            for (int first = 0; first < COPIES; first += 32) {
+                if (first + 32 > COPIES && first + lane >= COPIES) break;
+                u8* place = (u8*)to.codes + target(lane) + target(first);
+                const bool inside = lane % ROW_COPIES * (BLOCK_K / ROW_COPIES) < left;
+                cp_async<CODE_ALIGNMENT, HALF_SECTORS>(place, codes + source(first), inside);
             }
 #pragma unroll
-            for (int at = 0; at < SCALE_BYTES; at += SCALE_ALIGNMENT < 4 ? 1 : SCALE_ALIGNMENT) {
-                if (lane >= 8 * LANE_ROWS) break;
+            for (int at = 0; at < SCALE_BYTES; at += SCALE_ALIGNMENT) {
+                if (lane >= WARP_ROWS) break;
                 u8* place = to.scales[lane % LANE_ROWS][lane / LANE_ROWS] + at;
-                const bool inside = at * BLOCK_K / SCALE_BYTES < left;
-                if constexpr (SCALE_ALIGNMENT < 4) *place = inside ? scales[at] : 0;
+                const bool inside = at * GROUP < left * SCALE_SIZE;
+                if constexpr (SCALE_BYTES == 2) cp_async<4>(place, scales - (size_t)scales % 4, true);
+                else if constexpr (SCALE_ALIGNMENT == 1) *place = inside ? scales[at] : 0;
+                else if constexpr (SCALE_ALIGNMENT == 2) *(short*)place = inside ? *(const short*)(scales + at) : 0;
                 else cp_async<SCALE_ALIGNMENT>(place, scales + at, inside);
             }
         }
         cp_async_commit();
-        const int ahead = SLICES_K % 2 ? steps_before(step % 2u + SLICES_K) - step % 2u : steps_before(SLICES_K);
-        codes += ahead * (BLOCK_K / 2), scales += ahead * SCALE_BYTES, step += SLICES_K;
+        const int ahead = steps_before(step % 2u + SLICES_K) - steps_before(step % 2u);
+        codes += ahead * CODE_BYTES, scales += ahead * SCALE_BYTES, step += SLICES_K;
     }
 
   public:
     INLINE WeightPipeline(const Arguments& a, Step* stages, long long first_row, int first, int end)
         : stages(stages), k(a.k), end(end), step(first) {
-        const u32 lane = threadIdx.x % 32, within = LANE_ROWS == 4 ? 0 : first_row % 32;
+        const u32 lane = threadIdx.x % 32, within = LANE_ROWS == 2 && PANELS && VALUES != trellis ? first_row % 32 : 0;
         const long long panel = first_row - within;
-        codes = a.codes + panel * (k / 2) + (within + lane / 4 * LANE_ROWS) * pitch(BLOCK_K / 2) + lane % 4 * 16;
+        codes = a.codes + panel * (k / 8 * BITS) + within * pitch(CODE_BYTES) + source(lane);
         scales = a.scales + panel * (k / GROUP * SCALE_SIZE) + (within + lane) * pitch(SCALE_BYTES);
-        codes += steps_before(step) * (BLOCK_K / 2), scales += steps_before(step) * SCALE_BYTES;
+        codes += steps_before(step) * CODE_BYTES, scales += steps_before(step) * SCALE_BYTES;
 #pragma unroll
         for (int i = 0; i < STAGES; i++) start_loading(stages[i]);
     }
@@ -81,47 +98,15 @@ class WeightPipeline {
         return stages[stage];
     }
 
+    // No copy is shorter than four bytes, so two bytes of scales arrive in either half of a word.
+    INLINE u32 scales_offset(int j) const {
+        return SCALE_BYTES == 2 ? (j * pitch(2) + 2 * (step - STAGES * SLICES_K)) % 4 : 0;
+    }
+
     INLINE void release() {
         Step& loaded = stages[stage];
         stage = stage + 1 < STAGES ? stage + 1 : 0;
         __syncwarp();
         start_loading(loaded);
-    }
-};
-
-// In bfloat16, weights come out this many times too small.
-constexpr float SHRINK = BFLOAT16 ? 0x1p22f : 1.0f;
-
-// The scale of a lane's first or second 16 columns, and what removes the table's offset of 128.
-INLINE u32 scale_terms(u32 stored, int half) {
-    stored >>= GROUP == 16 ? half * 8 * SCALE_SIZE : 0;
-    float value;
-    if constexpr (SCALES == scales_int8) value = (signed char)stored;
-    else if constexpr (SCALES == scales_float16) value = from_float16(stored);
-    else if constexpr (SCALES == scales_e8m0) value = __uint_as_float((stored & 255) << 23);
-    else value = __uint_as_float((stored & 127) << 20) * 0x1p120f;
-    return BFLOAT16 ? pair_of(value * 0x1p111f, value * -0x1p-15f) : pair_of(value, 0.0f);
-}
-
-INLINE u32 word(uint4 words, int i) { return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w; }
-
-struct Table {
-    u32 distances[4], middle;
-    int side, opposite;
-
-    // Through a shuffle, or the assembler would fetch each from the arguments again before every use.
-    INLINE Table(const Arguments& a) : middle(held(a.middle)), side(a.side), opposite(held(-a.side)) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) distances[i] = held(a.distances[i]);
-    }
-
-    static INLINE u32 held(u32 value) { return __shfl_xor_sync(~0u, value + threadIdx.z, 1); }
-
-    // The four lowest nibbles. `flipped` is `codes` with each nibble's top bit inverted.
-    INLINE uint2 four(u32 codes, u32 flipped, u32 terms) const {
-        const u32 low = prmt(distances[0], distances[1], codes), high = prmt(distances[2], distances[3], flipped);
-        const u32 entries = high * opposite + (low * side + middle), top = BFLOAT16 ? 0 : 0x64;
-        const auto scaled = [&](u32 pair) { return fma_pair(BFLOAT16 ? pair : fma_pair(pair, 0xE4803C00), terms); };
-        return {scaled(prmt(entries, top, 0x4140)), scaled(prmt(entries, top, 0x4342))};
     }
 };

@@ -144,11 +144,13 @@ def dequantize_kernel(
     RowScales: tl.tensor,  # [B * N]
     OutputBalance: tl.tensor,  # [B * N], or None
     Factors: tl.tensor,  # [B * N], or None
+    Balance: tl.tensor,  # [K], to undo the input side's rotation, or None
     Out: tl.tensor,  # [B * N, K]
     rows: tl.tensor,  # B * N
     W: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    ROTATION: tl.constexpr,
     MMAS: tl.constexpr,  # of `hadamard`
     PDL: tl.constexpr,
 ) -> None:
@@ -173,5 +175,8 @@ def dequantize_kernel(
                 tile = tl.trans(rotate_outputs(tl.trans(tile.to(tl.float32) * row_scales[:, None]), 0))
             tile *= reciprocal(tl.load(OutputBalance + row))[:, None]
     column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    if Balance is not None:
+        tile = tl.reshape(hadamard(tl.reshape(tile, [tile.numel // ROTATION, ROTATION]), MMAS), tile.shape)
+        tile *= reciprocal(tl.load(Balance + column, mask=column < W.k, other=1.0))
     tl.store(Out + row[:, None] * W.k + column, tile.to(dtype), mask=(out_row < rows)[:, None] & (column < W.k))
     pdl_wait(PDL)  # Only now: it runs beside the inputs' prologue, but must not end before that.

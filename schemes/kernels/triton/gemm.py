@@ -8,7 +8,7 @@ from .dequant import PANEL_HEIGHT, load_row_scales, rotate_outputs, row_starts, 
 from .inputs import PROLOGUE_COLUMNS
 from .pdl import pdl_wait
 from .tiles import as_operand, mma_order
-from .trellis import unbiased
+from .trellis import without_offset
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def _tile(
     if Sums is not None:
         if not early:
             sums = _load_sums(Sums, out_row // PAIRS_PER_INPUT, used, K)
-        acc = unbiased(acc, tl.sum(sums, 1), dtype)
+        acc = without_offset(acc, tl.sum(sums, 1), dtype)
     result = tl.trans(acc.to(tl.float32) * (row_scales / factors)[:, None])
 
     last = True
@@ -114,7 +114,7 @@ def _tile(
 def gemm_kernel(
     X: tl.tensor,  # [M / PAIRS_PER_INPUT, K]
     TokenScales: tl.tensor,  # [M / PAIRS_PER_INPUT] if X is int8, else None
-    Sums: tl.tensor,  # [M / PAIRS_PER_INPUT, K / PROLOGUE_COLUMNS] for `unbiased`, or None
+    Sums: tl.tensor,  # [M / PAIRS_PER_INPUT, K / PROLOGUE_COLUMNS] for `without_offset`, or None
     Codes: tl.tensor,  # [B, N, words]
     Scales: tl.tensor,  # [B, N, groups]
     RowScales: tl.tensor,  # [B, N]

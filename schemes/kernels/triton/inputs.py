@@ -43,7 +43,7 @@ def input_kernel(
     X: tl.tensor,  # [M, K], or gate and up [M, 2K] with a gated activation
     Out: tl.tensor,  # [M, K]
     TokenScales: tl.tensor,  # [M] if Out is int8, else None
-    Sums: tl.tensor,  # [M, K tiles] of Out, for `unbiased`, or None
+    Sums: tl.tensor,  # [M, K tiles] of Out, for `without_offset`, or None
     Balance: tl.tensor,  # [B, K]
     TopkIds: tl.tensor,  # [M]
     Slots: tl.tensor,  # [experts]

@@ -12,8 +12,9 @@ def int8_gemm_kernel(
     X: tl.tensor,  # a descriptor of int8 [M, K]
     TokenScales: tl.tensor,  # [M]
     Weights: tl.tensor,  # a descriptor of int8 [N, K]
-    RowScales: tl.tensor,  # [N], over the factors
+    RowScales: tl.tensor,  # [N]
     OutputBalance: tl.tensor,  # [N], or None
+    Factors: tl.tensor,  # [N]
     Bias: tl.tensor,  # [N], or None
     Out: tl.tensor,  # [M, N]
     m: tl.tensor,
@@ -37,6 +38,8 @@ def int8_gemm_kernel(
     out_row, out_column = tile * BLOCK_M + tl.arange(0, BLOCK_M), n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     row = out_column if N % BLOCK_N == 0 else tl.minimum(out_column, N - 1)
     scales = tl.load(RowScales + row)
+    if OutputBalance is None:  # A trellis's factors are ones.
+        scales /= tl.load(Factors + row)
     token_scales = tl.load(TokenScales + out_row, mask=out_row < m, other=0.0)
     result = acc.to(tl.float32) * scales[None, :] * token_scales[:, None]
     balance = None if OutputBalance is None else tl.load(OutputBalance + row)

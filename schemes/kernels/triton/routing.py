@@ -17,10 +17,10 @@ def _first_tile(pairs_before: tl.tensor, expert: tl.tensor, BLOCK_M: tl.constexp
 
 @triton.jit(do_not_specialize=["pairs", "tiles"])
 def route_kernel(
-    TopkIds: tl.tensor, TileExperts: tl.tensor, TilePairs: tl.tensor, pairs: tl.tensor, tiles: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK: tl.constexpr,
+    TopkIds: tl.tensor, TileExperts: tl.tensor, TilePairs: tl.tensor, Positions: tl.tensor, pairs: tl.tensor,
+    tiles: tl.tensor, BLOCK_M: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sorts the pairs into M tiles, with one program for each expert. Unused tiles and rows get -1."""
+    """Sorts the pairs into M tiles, with one program for each expert. Unused tiles, rows and pairs get -1."""
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     before, count = 0, 0
     for first in range(0, pairs, BLOCK):
@@ -28,10 +28,15 @@ def route_kernel(
         before += tl.sum(((ids >= 0) & (ids < expert)).to(tl.int32))
     start = _first_tile(before, expert, BLOCK_M)
     for first in range(0, pairs, BLOCK):
-        mine = (tl.load(TopkIds + first + lanes, mask=first + lanes < pairs, other=-1) == expert).to(tl.int32)
-        tl.store(TilePairs + start * BLOCK_M + count + tl.cumsum(mine, 0) - 1, first + lanes, mask=mine > 0)
-        count += tl.sum(mine)
-    used, rest = (count + BLOCK_M - 1) // BLOCK_M, count + tl.arange(0, BLOCK_M)
+        ids = tl.load(TopkIds + first + lanes, mask=first + lanes < pairs, other=-1)
+        mine = ids == expert
+        place = count + tl.cumsum(mine.to(tl.int32), 0) - 1
+        tl.store(TilePairs + start * BLOCK_M + place, first + lanes, mask=mine)
+        if Positions is not None:
+            padding = (ids < 0) & (first + lanes < pairs) & (expert == 0)
+            tl.store(Positions + first + lanes, tl.where(mine, before + place, -1), mask=mine | padding)
+        count += tl.sum(mine.to(tl.int32))
+    used, rest = (count + BLOCK_M - 1) // BLOCK_M, count + tl.arange(0, triton.next_power_of_2(BLOCK_M))
     tl.store(TilePairs + start * BLOCK_M + rest, -1, mask=rest < used * BLOCK_M)
     end = tl.where(expert == tl.num_programs(0) - 1, tiles, _first_tile(before + count, expert + 1, BLOCK_M))
     for first in range(start, end, BLOCK):

@@ -118,7 +118,7 @@ def _byte_sums(windows: tl.tensor, PLUS: tl.constexpr, W: tl.constexpr) -> tl.te
 def trellis_tile(
     rows: tl.tensor, next_rows: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """`code.values` is the specification. NVIDIA's 16-bit floats get it plus 128, as subnormals: see `unbiased`."""
+    """`code.values` is the specification. NVIDIA's 16-bit floats get it plus 128, as subnormals: see `without_offset`."""
     streams = _streams(rows, next_rows, step, W, BLOCK_K)
     windows = _zip(_windows(streams, 0, W), _windows(streams, 1, W))
     if W.vendor == "nvidia" and tl.int8 == DTYPE:
@@ -133,7 +133,7 @@ def trellis_tile(
 
 
 @triton.jit
-def unbiased(products: tl.tensor, input_sums: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def without_offset(products: tl.tensor, input_sums: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Products [BLOCK_N, BLOCK_M] with subnormal weights, as those with the values. The main loop saves a tenth."""
     if tl.bfloat16 == DTYPE:
         products, input_sums = products * (2.0**133 / BFLOAT16_INPUT_GAIN), input_sums / BFLOAT16_INPUT_GAIN

@@ -18,10 +18,10 @@ def log_probabilities(case):
     launched, launch = [], runtime.launch
     runtime.launch = lambda kernel, *rest: (launched.append(kernel.name), launch(kernel, *rest))
     if "SPOIL_KERNEL" in os.environ:
-        from schemes.kernels import dispatch
+        from schemes.kernels.triton import launchers
 
-        right = dispatch.gemm
-        dispatch.gemm = lambda *arguments, **named: right(*arguments, **named).mul_(1.5)
+        right = launchers.gemm
+        launchers.gemm = lambda *arguments, **named: right(*arguments, **named).mul_(1.5)
     engine = LLM(**case["engine"])
     asked = SamplingParams(
         temperature=0, max_tokens=8, prompt_logprobs=0, logprobs=0, ignore_eos=True, detokenize=False

@@ -1,0 +1,15 @@
+#include "instructions.cuh"
+
+// `Arguments` in launchers.py has the same fields.
+struct Arguments {
+    const unsigned short* x;
+    const u8 *codes, *scales;
+    const float *row_scales, *int8_factors;
+    float* token_scales;
+    const unsigned short *bias, *balance, *output_balance;
+    unsigned short* out;
+    const int *experts, *slots, *pairs, *positions;
+    const float* topk_weights;
+    int m, n, k, top_k;
+    u32 table[6];
+};
