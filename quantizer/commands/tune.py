@@ -35,4 +35,6 @@ def run(
         found = {problem.key: config for problem, config in tune_shape(shape, where, most_rows)}
         add_tuning(folder, found)
         count += len(found)
+    if shapes and not count:
+        log.warning("nothing was tuned: on this card, the CUDA kernels run all of these GEMMs")
     return folder / TUNING, count

@@ -221,7 +221,7 @@ def test_the_ops_compile_as_one_graph_for_any_number_of_tokens():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 100])
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
-def test_a_trellis_takes_bfloat16_inputs_of_any_size_and_mean(tokens, size):
+def test_a_trellis_takes_bfloat16_inputs_of_any_size_and_mean(tokens, size, either_kernel):
     """On NVIDIA's cards its weights are subnormal and biased, and the inputs make up for both."""
     scheme = get_scheme("tcq4")
     packed, (weight,) = bank(scheme, 1, 64, 2048)
@@ -233,7 +233,7 @@ def test_a_trellis_takes_bfloat16_inputs_of_any_size_and_mean(tokens, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4, 300])
-def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
+def test_a_captured_graph_follows_new_inputs_and_routes(tokens, either_kernel):
     layer, counters = Layer(["rfa_rot"] * 6, HALF), ops.split_k_counters(DEVICE)
     packed, _ = bank(get_scheme("rfa"), 1, 160, 160)
 
@@ -252,7 +252,7 @@ def test_a_captured_graph_follows_new_inputs_and_routes(tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["rfa_rot", "rfi5", "tcq4"])
-def test_kernels_under_pdl_wait_for_their_inputs(name):
+def test_kernels_under_pdl_wait_for_their_inputs(name, either_kernel):
     """A chain of GEMMs in a graph, whose buffers are reused, against the same with a pause after each."""
     layer, counters = Layer([name] * 4, HALF, width=1024, inner=256), ops.split_k_counters(DEVICE)
     packed, _ = bank(get_scheme(name), 1, 1024, 1024)
@@ -278,7 +278,7 @@ def test_kernels_under_pdl_wait_for_their_inputs(name):
 @pytest.mark.parametrize(
     ("name", "int8"), [*product(["tcq3", "rfa_rot"], [False, True]), ("rfi8", False), ("int4", False)]
 )
-def test_the_tallest_tiles_on_a_large_matrix(name, int8):
+def test_the_tallest_tiles_on_a_large_matrix(name, int8, either_kernel):
     packed, (weight,) = bank(get_scheme(name), 1, 16384, 512, int8=int8)
     for rows in (1, 100, 250, 500):
         x = torch.randn(rows, 512, device=DEVICE).to(HALF)

@@ -159,7 +159,7 @@ def test_an_unknown_format_version_is_refused(vllm, minimax, out):
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "MiniMaxM2ForCausalLM"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", TOLERANCE), ("bfloat16", 0.06)])
-def test_with_cuda_graphs(vllm, tmp_path, out, architecture, dtype, tolerance):
+def test_with_cuda_graphs(vllm, tmp_path, out, architecture, dtype, tolerance, triton_only):
     """In bfloat16 a token may choose another expert, so the mean gap counts."""
     routed = "M2" in architecture
     quantize(
@@ -174,7 +174,7 @@ def test_with_cuda_graphs(vllm, tmp_path, out, architecture, dtype, tolerance):
         out,
         options=Options(set={"*.layers.1.*": "mxfp4_16", "*.layers.2.*": "tcq4", "*.layers.2.*.o_proj": "tcq3"}),
     )
-    if dtype == "bfloat16":
+    if dtype == "bfloat16":  # `triton_only` holds in this process alone, and gives the tuner work on Hopper too.
         succeeds("tune", "--model", out, "--max-tokens", 1)
     gaps = vllm.gaps(out, dtype=dtype, enforce_eager=False)
     assert (gaps.max() if dtype == "float32" else gaps.mean()) < tolerance
