@@ -59,7 +59,7 @@ def test_each_config_compiles_to_fast_code(name, int8, remarks):
         launchers.linear(x, packed, x, None, Plan(weights, config))
         assert is_fast(remarks[-1]), config
     assert len(remarks) > 5
-    for tokens in (1, 8, 20, 32, 50, 64, 76, 100, 128, 160, 220):
+    for tokens in (8, 20, 32, 50, 64, 76, 100, 128, 160, 220):
         plan = Plan(weights, costs.grouped_config(weights, tokens))
         launchers.gemm(x, packed, x, plan, "grouped")
         assert is_fast(remarks[-1]), plan.config
@@ -83,7 +83,7 @@ def test_experts_compile_with_each_activation(name, activation, remarks):
     ids = slots.repeat(3, 1)
     launchers.routed_experts(x[:1], ids[:1].float(), ids[:1], Experts(*banks, slots, activation))
     routes, (down, _) = dispatch.triton.Routes(slots, ids, ids.flatten()), banks[1][0]
-    plan = launchers.grouped_plan(x, down, 3, 2, 2)
+    plan = launchers.grouped_plan(x, down, 8, 2, 2)
     launchers.grouped_gemm(x, down, x, plan, routes, slots, dispatch.Gating(activation, ids, slots))
     assert len(remarks) == 4 and all("sm_90a" in log for log in remarks)
 
@@ -188,7 +188,7 @@ def test_one_tokens_experts(name, activation, launches):
 )
 def test_grouped_gemms_at_every_tile_height(name, activation, launches):
     layer = Layer([name] * 4, torch.float16, activation=activation)
-    for tokens in (counts := (2, 16, 32, 64, 128, 256, 1000)):
+    for tokens in (counts := (16, 32, 64, 128, 192, 256, 1000)):
         layer.check(layer(*(inputs := layer.inputs(tokens, size=30))), *inputs)
     assert launches == ["prologue", "gemm_prefill"] * 2 * len(counts)
 
@@ -202,7 +202,7 @@ def test_int8_experts_of_mixed_schemes_beside_kept_ones(launches):
 
 
 @on_hopper
-@pytest.mark.parametrize(("tokens", "count"), [(3, 2), (40, 4)])
+@pytest.mark.parametrize(("tokens", "count"), [(3, 2), (200, 4)])
 def test_experts_of_another_rank_and_padding_count_for_nothing(tokens, count, launches):
     layer = Layer(["rfa_rot", "elsewhere"] * 48, torch.float16, activation=Activation())
     x, weights, topk_ids = layer.inputs(tokens, top_k=4)

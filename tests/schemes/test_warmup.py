@@ -71,5 +71,5 @@ def test_nothing_compiles_afterwards(monkeypatch, name, int8):
         weights, ids = torch.rand(count, 8, device="cuda").topk(2)
         linear(x), experts(x, weights, ids.int())
     assert not compiled and launchers._kernel.cache_info().misses == in_cuda
-    experts(x, weights.double(), ids)  # Another dtype does compile, so the hook works.
+    experts(x, weights.to(torch.float16 if int8 else torch.float64), ids)  # A new dtype compiles, so the hook works.
     assert compiled

@@ -1,16 +1,19 @@
 """How the two CUDA kernels tile a GEMM, and the shared memory that a tile takes."""
 
+import math
 from typing import NamedTuple
 
 from .formats import BLOCK_K, Weights
 
 _MAX_TMA_STAGES = 4
 MAX_CLUSTER = 8
+CLUSTER_SHARES = {1: 1.0, 2: 1.0, 3: 0.84, 4: 0.91, 8: 0.91}  # by a cluster's size: the SMs that such clusters can fill
+_SM_KIB = 228
 
 
 def shared_limit(blocks_per_sm: int) -> int:
     """Bytes for a block. The driver keeps 1 KiB beside each."""
-    return (228 // blocks_per_sm - 1) << 10
+    return (_SM_KIB // blocks_per_sm - 1) << 10
 
 
 def _padded(size: int, multiple: int) -> int:
@@ -114,6 +117,21 @@ Config = DecodeConfig | PrefillConfig
 
 def grid(config: Config, m: int, n: int) -> tuple[int, int, int]:
     return -(-n // config.block_n), config.split_k, -(-m // config.block_m)
+
+
+def load(config: Config, m: int, n: int, sms: int) -> int:
+    """The blocks on the busiest SM, if they are spread evenly."""
+    return -(-math.prod(grid(config, m, n)) // int(sms * CLUSTER_SHARES[config.split_k]))
+
+
+def resident(config: Config, weights: Weights) -> int:
+    """The blocks that an SM holds at once."""
+    return min(config.blocks_per_sm, (_SM_KIB << 10) // (config.memory(weights).needed + 1024))
+
+
+def has_prologue(config: Config, weights: Weights) -> bool:
+    """For a linear layer."""
+    return weights.needs_order if isinstance(config, PrefillConfig) else weights.rotated and not config.rotates
 
 
 def fits(config: Config, weights: Weights) -> bool:

@@ -1,57 +1,105 @@
-"""A cost model that picks the CUDA kernels' configs. Its constants are microseconds, fitted to a sweep on one card."""
+"""A cost model that picks the CUDA kernels' configs. Its constants are microseconds, fitted to a sweep on an H100."""
 
 import math
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 from schemes.kernels.configs import m_bucket
 
-from .configs import Config, DecodeConfig, PrefillConfig, fits, grid, shared_limit
+from .configs import CLUSTER_SHARES, Config, DecodeConfig, PrefillConfig, fits, has_prologue, load, resident
 from .formats import BLOCK_K, Weights
 
 _MOST_DECODE_M = 128
 _MOST_PREFILL_M = 4096  # Beyond that, dequantizing the matrix once costs next to nothing.
-# By the size of a cluster: the share of the SMs that such clusters can fill.
-_USABLE = {1: 1.0, 2: 1.0, 3: 0.84, 4: 0.91, 8: 0.91}
-_HEIGHTS = 8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256  # of a grouped GEMM's tiles
-_INSTRUCTIONS = {"trellis": 4.6, "table": 2.9, "float8_e4m3": 2.2, "integers": 1.6}  # to dequantize a weight
+_HEIGHTS = 16, 32, 48, 64, 80, 96, 128, 160, 192, 256  # of a grouped GEMM's tiles
+_LEAST_GROUPED_TOKENS = 4  # Up to so many for the average expert, Triton's mma.sync is faster than wgmma.
+GATE_UP, DOWN = DecodeConfig(1, 2, 4, 2, True), DecodeConfig(1, 2, 2, 4, True)
 
-# For a block to start and end, and what a warp's K step costs beside dequantizing and the MMAs.
+
+class Cost(NamedTuple):
+    """What differs by config."""
+
+    block: float  # to start and end
+    step: float  # a warp's K step, beside dequantizing and the MMAs
+    megabyte: float  # of weights
+
+
+class Rates(NamedTuple):
+    """What all configs share."""
+
+    instruction: float  # for each weight of a lane's row in a step
+    mma: float  # for that row and 100 tokens in 16 bits
+    rotating: float  # a warp's step, for each token that it rotates
+    unaligned: float  # a step whose scales cannot be copied asynchronously
+    latency: float  # the share of a step that no other warp hides
+    x_step: float  # for 100 tokens from L2
+    cluster: float
+    cluster_tile: float  # for 10,000 outputs
+    rotated_tile: float  # the same
+    prologue: float
+    prologue_inputs: float  # for a million
+
+
+class Work(NamedTuple):
+    """A GEMM in one config, on the busiest SM."""
+
+    blocks: int
+    waves: int
+    steps: int  # of each warp
+    warps: int
+    slices: int
+    lane_rows: int
+    instructions: float
+    tokens: float  # in hundreds; those in int8 count half
+    rotated_tokens: float
+    unaligned: bool
+    outputs: float  # of a tile, in ten thousands
+    split: bool
+    trellis: bool
+    prologue: bool
+    inputs: float  # in millions
+    megabytes: float
+
+
 DECODE_COSTS = {
-    DecodeConfig(1, 1, 4, 4, True): (1.48, 0.154),
-    DecodeConfig(1, 1, 8, 2, True): (1.49, 0.152),
-    DecodeConfig(1, 2, 2, 4, True): (1.38, 0.186),
-    DecodeConfig(1, 2, 4, 2, True): (1.41, 0.181),
-    DecodeConfig(1, 4, 4, 1, True): (1.45, 0.195),
-    DecodeConfig(8, 1, 4, 4): (1.39, 0.221),
-    DecodeConfig(8, 2, 2, 4): (1.27, 0.184),
-    DecodeConfig(8, 2, 4, 2): (1.37, 0.197),
-    DecodeConfig(8, 2, 4, 2, True): (1.52, 0.114),
-    DecodeConfig(8, 4, 2, 2, True): (1.22, 0.186),
-    DecodeConfig(16, 1, 4, 4): (1.45, 0.329),
-    DecodeConfig(16, 2, 2, 4): (1.31, 0.247),
-    DecodeConfig(16, 2, 4, 1, True): (1.52, 0.052),
-    DecodeConfig(16, 2, 4, 2): (1.36, 0.262),
-    DecodeConfig(16, 4, 2, 2, True): (1.37, 0.113),
-    DecodeConfig(32, 4, 3, 1): (2.45, 0.204),
+    DecodeConfig(1, 1, 4, 4, True): Cost(1.47, 0.156, 0.358),
+    DecodeConfig(1, 1, 8, 2, True): Cost(1.47, 0.162, 0.345),
+    DecodeConfig(1, 2, 2, 4, True): Cost(1.35, 0.197, 0.343),
+    DecodeConfig(1, 2, 4, 2, True): Cost(1.37, 0.191, 0.35),
+    DecodeConfig(1, 4, 4, 1, True): Cost(1.36, 0.208, 0.357),
+    DecodeConfig(8, 1, 4, 4): Cost(1.39, 0.218, 0.366),
+    DecodeConfig(8, 2, 2, 4): Cost(1.24, 0.188, 0.357),
+    DecodeConfig(8, 2, 4, 2): Cost(1.34, 0.201, 0.356),
+    DecodeConfig(8, 2, 4, 2, True): Cost(1.52, 0.111, 0.381),
+    DecodeConfig(8, 4, 2, 2, True): Cost(1.22, 0.184, 0.385),
+    DecodeConfig(16, 1, 4, 4): Cost(1.46, 0.324, 0.382),
+    DecodeConfig(16, 2, 2, 4): Cost(1.31, 0.247, 0.375),
+    DecodeConfig(16, 2, 4, 1, True): Cost(1.54, 0.041, 0.5),
+    DecodeConfig(16, 2, 4, 2): Cost(1.36, 0.259, 0.39),
+    DecodeConfig(16, 4, 2, 2, True): Cost(1.39, 0.106, 0.406),
+    DecodeConfig(32, 4, 3, 1): Cost(2.47, 0.19, 0.405),
 }
 PREFILL_COSTS = {
-    PrefillConfig(32, 4, 2, 2): (1.74, 0.16),
-    PrefillConfig(32, 4, 4, 1): (1.95, 0.155),
-    PrefillConfig(64, 4, 2, 2): (2.08, 0.149),
-    PrefillConfig(64, 4, 4, 1): (2.32, 0.147),
-    PrefillConfig(64, 8, 2, 1): (2.74, 0.119),
-    PrefillConfig(128, 4, 2, 1): (2.74, 0.105),
-    PrefillConfig(128, 8, 1, 1): (3.32, 0.1),
-    PrefillConfig(128, 8, 1, 1, 4): (5.79, 0.111),
-    PrefillConfig(128, 12, 1, 1): (4.23, 0.087),
-    PrefillConfig(192, 8, 1, 1): (3.71, 0.098),
-    PrefillConfig(256, 4, 2, 1): (4.24, 0.065),
-    PrefillConfig(256, 8, 1, 1): (5.06, 0.089),
+    PrefillConfig(32, 4, 2, 2): Cost(1.76, 0.156, 0.381),
+    PrefillConfig(32, 4, 4, 1): Cost(1.97, 0.15, 0.404),
+    PrefillConfig(64, 4, 2, 2): Cost(2.10, 0.145, 0.382),
+    PrefillConfig(64, 4, 4, 1): Cost(2.35, 0.139, 0.438),
+    PrefillConfig(64, 8, 2, 1): Cost(2.76, 0.115, 0.38),
+    PrefillConfig(128, 4, 2, 1): Cost(2.77, 0.094, 0.471),
+    PrefillConfig(128, 8, 1, 1): Cost(3.35, 0.096, 0.386),
+    PrefillConfig(128, 8, 1, 1, 4): Cost(5.85, 0.105, 0.5),
+    PrefillConfig(128, 12, 1, 1): Cost(4.25, 0.084, 0.472),
+    PrefillConfig(192, 8, 1, 1): Cost(3.76, 0.094, 0.324),
+    PrefillConfig(256, 4, 2, 1): Cost(4.31, 0.052, 0.5),
+    PrefillConfig(256, 8, 1, 1): Cost(5.14, 0.083, 0.5),
 }
-G = [0.013, 0.078, 0.068, 0.364, 0.367, 0.2, 0.928, 0.573, 0.0, 0.535, 1.841, 1.039]
-Q = [[3.255, 0.934, 0.288, 1.829, 1.084, 0.517, 0.215, 1.894], [6.846, 0.518, 0.0, 0.0, 2.893, 0.681, 1.753, 0.0]]
-GATE_UP, DOWN = DecodeConfig(1, 2, 4, 2, True), DecodeConfig(1, 2, 2, 4, True)
+RATES = Rates(0.014, 0.078, 0.069, 0.0, 0.349, 0.227, 0.925, 0.582, 0.457, 1.842, 1.011)
+# For each of `_dequantized_work`, in 16 bits and in int8.
+DEQUANTIZED_RATES = (
+    (3.255, 0.934, 0.288, 1.829, 1.084, 0.517, 0.215, 1.894),
+    (6.846, 0.518, 0.0, 0.0, 2.893, 0.681, 1.753, 0.0),
+)
 
 
 def rounded_up(m: int) -> int:
@@ -64,110 +112,78 @@ def candidates(weights: Weights) -> Iterator[Config]:
     for config in () if weights.int8 else DECODE_COSTS:
         if fits(config, weights) and (weights.rotated or not config.rotates or config.block_m == 1):
             yield config
-    for prefill in PREFILL_COSTS:
-        if prefill.memory(weights).needed <= shared_limit(prefill.blocks_per_sm):
-            yield prefill
+    yield from (config for config in PREFILL_COSTS if resident(config, weights) == config.blocks_per_sm)
 
 
 def _instructions(weights: Weights, config: Config) -> float:
+    """To dequantize a weight."""
     values, bits = weights.format[:2]
-    count = 2.0 if values == "table" and bits < 4 else _INSTRUCTIONS[values]
-    dealt = isinstance(config, PrefillConfig) and not weights.needs_order
-    return count + 0.6 * dealt + (-0.3 if weights.trellis else 0.8) * weights.int8
+    if weights.trellis:
+        return 4.1 + 0.4 * (bits % 2) + (0.25 if weights.int8 else 0.5 * config.wgmma)
+    count = {"table": 2.9 if bits == 4 else 2.0, "float8_e4m3": 2.2, "integers": 1.6}[values]
+    return count + 0.8 * weights.int8 + 0.4 * (isinstance(config, PrefillConfig) and not weights.needs_order)
 
 
-def _features(weights, config, m, n, k, sms):
-    load = -(-math.prod(grid(config, m, n)) // int(sms * _USABLE[config.split_k]))
-    waves = -(-load // min(config.blocks_per_sm, (228 << 10) // (config.memory(weights).needed + 1024)))
-    turns = -(-k // (BLOCK_K * config.split_k * config.slices_k))
-    prologue = weights.needs_order if isinstance(config, PrefillConfig) else weights.rotated and not config.rotates
-    return (
-        load,
-        waves,
-        turns,
-        config.warps_n * config.slices_k,
-        config.lane_rows,
-        _instructions(weights, config),
-        config.block_m / (1 + weights.int8),
-        n * k * weights.row_bytes / 128e6,
-        config.slices_k,
-        config.block_m * config.block_n / 1e4,
-        config.split_k > 1,
-        weights.trellis,
-        prologue,
-        m * k / 1e6,
-        isinstance(config, DecodeConfig) and config.rotates and weights.rotated and config.block_m / config.warps_n,
+def _work(weights: Weights, config: Config, m: int, n: int, k: int, sms: int) -> Work:
+    blocks, prologue = load(config, m, n, sms), has_prologue(config, weights)
+    return Work(
+        blocks=blocks,
+        waves=-(-blocks // resident(config, weights)),
+        steps=-(-k // (BLOCK_K * config.split_k * config.slices_k)),
+        warps=config.warps_n * config.slices_k,
+        slices=config.slices_k,
+        lane_rows=config.lane_rows,
+        instructions=_instructions(weights, config),
+        tokens=config.block_m / (200 if weights.int8 else 100),
+        rotated_tokens=config.block_m / config.warps_n * (weights.rotated and not prologue),
+        unaligned=weights.scale_alignment(k) < min(weights.scale_bytes, 4),
+        outputs=config.block_m * config.block_n / 1e4,
+        split=config.split_k > 1,
+        trellis=weights.trellis,
+        prologue=prologue,
+        inputs=m * k / 1e6,
+        megabytes=n * k * (16 * weights.format.bits + weights.scale_bytes) / BLOCK_K / 1e6,
     )
 
 
-def _total(
-    fixed,
-    step,
-    G,
-    load,
-    waves,
-    turns,
-    warps,
-    lane_rows,
-    instructions,
-    height,
-    megabytes,
-    slices,
-    tile,
-    split,
-    trellis,
-    prologue,
-    inputs,
-    rotating,
-):
-    turn = step + lane_rows * (G[0] * instructions + G[1] * height / 100) + G[2] * rotating
-    compute = turns * turn * (load * warps / 4 + G[3] * waves)
-    mainloop = (compute**4 + (G[4] * megabytes) ** 4 + (G[5] * load * turns * slices * height / 100) ** 4) ** 0.25
-    return (
-        waves * fixed
-        + mainloop
-        + split * (G[6] + G[7] * load * tile)
-        + trellis * (G[8] * waves + G[9] * load * tile)
-        + prologue * (G[10] + G[11] * inputs)
+def _microseconds(cost: Cost, rates: Rates, work: Work) -> float:
+    row = rates.instruction * work.instructions + rates.mma * work.tokens
+    step = cost.step + work.lane_rows * row + rates.rotating * work.rotated_tokens + rates.unaligned * work.unaligned
+    bounds = (
+        work.steps * step * (work.blocks * work.warps / 4 + rates.latency * work.waves),  # An SM has four schedulers.
+        work.megabytes * cost.megabyte,
+        work.blocks * work.steps * work.slices * work.tokens * rates.x_step,
     )
+    mainloop: float = sum(bound**4 for bound in bounds) ** 0.25  # A soft maximum: they overlap, but not fully.
+    epilogue = work.blocks * work.outputs * (work.split * rates.cluster_tile + work.trellis * rates.rotated_tile)
+    prologue = work.prologue * (rates.prologue + rates.prologue_inputs * work.inputs)
+    return prologue + work.waves * cost.block + mainloop + work.split * rates.cluster + epilogue
 
 
-def _dq_features(weights, m, n, k, sms):
-    tiles = -(-m // 128) * -(-n // 128)
-    return (
-        1,
-        n * k / 1e6,
-        n * k / 1e6 * weights.trellis,
-        m * n * k / 1e9,
-        -(-tiles // sms) * k / 1e3,
-        m * n / 1e6,
-        m * k / 1e6,
-        weights.rotated,
-    )
+def _dequantized_work(weights: Weights, m: int, n: int, k: int, sms: int) -> tuple[float, ...]:
+    """Of dequantizing the whole matrix, and of a plain GEMM in tiles of 128 x 128."""
+    size, waves = n * k / 1e6, math.ceil(math.ceil(m / 128) * math.ceil(n / 128) / sms)
+    return 1, size, size * weights.trellis, size * m / 1e3, waves * k / 1e3, m * n / 1e6, m * k / 1e6, weights.rotated
+
+
+def _estimates(weights: Weights, m: int, n: int, k: int, sms: int) -> Iterator[tuple[float, Config | None]]:
+    for base in candidates(weights):
+        if isinstance(base, DecodeConfig) and m > _MOST_DECODE_M:
+            continue
+        cost = DECODE_COSTS[base] if isinstance(base, DecodeConfig) else PREFILL_COSTS[base]
+        block_m = min(m, 4) if base.block_m == 1 else base.block_m
+        suits = m <= 4 if base.block_m == 1 else min(m // 8, 128) <= block_m < 2 * m
+        for config in (base._replace(block_m=block_m, split_k=split_k) for split_k in CLUSTER_SHARES if suits):
+            if fits(config, weights):
+                yield _microseconds(cost, RATES, _work(weights, config, m, n, k, sms)), config
+    if m > _MOST_DECODE_M:
+        terms = zip(DEQUANTIZED_RATES[weights.int8], _dequantized_work(weights, m, n, k, sms), strict=True)
+        yield sum(rate * amount for rate, amount in terms), None
 
 
 @cache
 def _cheapest(weights: Weights, m: int, n: int, k: int, sms: int) -> Config | None:
-    rivals: list[tuple[float, Config | None]] = []
-    for base in candidates(weights):
-        decode = isinstance(base, DecodeConfig)
-        suits = m <= 4 if base.block_m == 1 else min(m // 8, 128) <= base.block_m < 2 * m
-        for split_k in _USABLE if suits and (m <= _MOST_DECODE_M or not decode) else ():
-            config = base._replace(block_m=m if base.block_m == 1 else base.block_m, split_k=split_k)
-            if fits(config, weights):
-                rivals.append(
-                    (
-                        _total(
-                            *(DECODE_COSTS if decode else PREFILL_COSTS)[base],
-                            G,
-                            *_features(weights, config, m, n, k, sms),
-                        ),
-                        config,
-                    )
-                )
-    if m > _MOST_DECODE_M:
-        rivals.append((sum(a * b for a, b in zip(Q[weights.int8], _dq_features(weights, m, n, k, sms))), None))
-    return min(rivals, key=lambda rival: rival[0])[1]
+    return min(_estimates(weights, m, n, k, sms), key=lambda estimate: estimate[0])[1]
 
 
 def best_config(weights: Weights, m: int, n: int, k: int, sms: int) -> Config | None:
@@ -176,11 +192,12 @@ def best_config(weights: Weights, m: int, n: int, k: int, sms: int) -> Config | 
 
 
 @cache
-def grouped_config(weights: Weights, tokens: float) -> PrefillConfig:
+def grouped_config(weights: Weights, tokens: float) -> PrefillConfig | None:
     """For so many tokens of the average expert. Nearly every expert should fit one tile, to be dequantized once."""
+    if tokens <= _LEAST_GROUPED_TOKENS:
+        return None
     most = tokens + 2 * math.sqrt(tokens)
     block_m = next(height for height in _HEIGHTS if height * math.ceil(most / _HEIGHTS[-1]) >= most)
     # Blocks that share an SM hide each other's start and end.
     tiles = (PrefillConfig(block_m, 4, 1, blocks, 4) for blocks, tallest in ((3, 80), (2, 128)) if block_m <= tallest)
-    fitting = (tile for tile in tiles if tile.memory(weights).needed <= shared_limit(tile.blocks_per_sm))
-    return next(fitting, PrefillConfig(block_m, 8, 1))
+    return next((tile for tile in tiles if resident(tile, weights) == tile.blocks_per_sm), PrefillConfig(block_m, 8, 1))

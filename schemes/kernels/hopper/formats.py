@@ -33,6 +33,10 @@ class Weights(NamedTuple):
         """Of one row in one K step."""
         return BLOCK_K * self.scale_dtype.itemsize // self.format.group if self.format.group else 0
 
+    def scale_alignment(self, k: int) -> int:
+        """Of those bytes in memory."""
+        return math.gcd(self.scale_bytes, k * self.scale_bytes // BLOCK_K) or 4
+
     @property
     def row_bytes(self) -> int:
         """What one row of one K step takes in shared memory."""
@@ -89,5 +93,5 @@ def definitions(weights: Weights, k: int) -> tuple[tuple[str, object], ...]:
         ("int8", int(weights.int8)),
         ("panels", int(k % BLOCK_K == 0 if weights.trellis else panel_count(format, PANEL_ROWS, k) > 0)),
         ("code_alignment", math.gcd(16, k * format.bits // planes // 8)),
-        ("scale_alignment", math.gcd(weights.scale_bytes, k * size // format.group) if format.group else 4),
+        ("scale_alignment", weights.scale_alignment(k)),
     )

@@ -65,7 +65,7 @@ def grouped_plan(x: Tensor, packed: Packed, tokens: int, top_k: int, experts: in
     if not (weights := _taken(x, packed, int8)):
         return None
     config = costs.grouped_config(weights, costs.rounded_up(tokens) * top_k / experts)
-    return Plan(weights, config) if tokens * top_k // config.block_m + experts <= _MOST_M_TILES else None
+    return Plan(weights, config) if config and tokens * top_k // config.block_m + experts <= _MOST_M_TILES else None
 
 
 def takes_experts(x: Tensor, top_k: int, experts: Experts) -> bool:
@@ -158,6 +158,10 @@ def gemm(
     arguments = _arguments(packed, {"x": x, "out": out, **others}, m, n, packed.in_features, top_k, weights.table)
     tma = [runtime.tensor_map(x, config.block_m)] if isinstance(config, PrefillConfig) else []
     kernel, shared_bytes = _kernel(plan, packed.in_features, out.dtype, role, activation)
+    if role == "linear" and configs.has_prologue(config, weights):
+        # Launched beside a prologue, blocks crowd on the SMs that it leaves free. More memory than they need stops that.
+        crowd = configs.load(config, m, n, sm_count(x.device)) + 1
+        shared_bytes = max(shared_bytes, configs.shared_limit(crowd) + 1024)
     grid = configs.grid(config, m if (pairs := others.get("pairs")) is None else len(pairs), n)
     runtime.launch(kernel, [arguments, *tma], x.device, grid, config.warps_n * config.slices_k, shared_bytes)
     return out
@@ -170,7 +174,7 @@ def int8_inputs(x: Tensor, packed: Packed) -> Inputs | None:
 
 def linear(x: Tensor, packed: Packed, out: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
     (weights, config), inputs = plan, Inputs(x)
-    if weights.needs_order if isinstance(config, PrefillConfig) else weights.rotated and not config.rotates:
+    if configs.has_prologue(config, weights):
         inputs = prologue(x, packed, weights, isinstance(config, PrefillConfig), plan.offset)
     bias = None if bias is None else bias.contiguous()
     return gemm(inputs.x, packed, out, plan, bias=bias, token_scales=inputs.scales)
