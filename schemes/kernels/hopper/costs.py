@@ -63,42 +63,42 @@ class Work(NamedTuple):
 
 
 DECODE_COSTS = {
-    DecodeConfig(1, 1, 4, 4, True): Cost(1.47, 0.156, 0.358),
-    DecodeConfig(1, 1, 8, 2, True): Cost(1.47, 0.162, 0.345),
-    DecodeConfig(1, 2, 2, 4, True): Cost(1.35, 0.197, 0.343),
-    DecodeConfig(1, 2, 4, 2, True): Cost(1.37, 0.191, 0.35),
-    DecodeConfig(1, 4, 4, 1, True): Cost(1.36, 0.208, 0.357),
-    DecodeConfig(8, 1, 4, 4): Cost(1.39, 0.218, 0.366),
-    DecodeConfig(8, 2, 2, 4): Cost(1.24, 0.188, 0.357),
-    DecodeConfig(8, 2, 4, 2): Cost(1.34, 0.201, 0.356),
-    DecodeConfig(8, 2, 4, 2, True): Cost(1.52, 0.111, 0.381),
-    DecodeConfig(8, 4, 2, 2, True): Cost(1.22, 0.184, 0.385),
-    DecodeConfig(16, 1, 4, 4): Cost(1.46, 0.324, 0.382),
-    DecodeConfig(16, 2, 2, 4): Cost(1.31, 0.247, 0.375),
-    DecodeConfig(16, 2, 4, 1, True): Cost(1.54, 0.041, 0.5),
-    DecodeConfig(16, 2, 4, 2): Cost(1.36, 0.259, 0.39),
-    DecodeConfig(16, 4, 2, 2, True): Cost(1.39, 0.106, 0.406),
-    DecodeConfig(32, 4, 3, 1): Cost(2.47, 0.19, 0.405),
+    DecodeConfig(1, 1, 4, 4, True): Cost(1.50, 0.132, 0.368),
+    DecodeConfig(1, 1, 8, 2, True): Cost(1.51, 0.149, 0.354),
+    DecodeConfig(1, 2, 2, 4, True): Cost(1.48, 0.16, 0.364),
+    DecodeConfig(1, 2, 4, 2, True): Cost(1.28, 0.177, 0.366),
+    DecodeConfig(1, 4, 4, 1, True): Cost(1.50, 0.172, 0.359),
+    DecodeConfig(8, 1, 4, 4): Cost(1.42, 0.207, 0.377),
+    DecodeConfig(8, 2, 2, 4): Cost(1.46, 0.169, 0.365),
+    DecodeConfig(8, 2, 4, 2): Cost(1.33, 0.197, 0.364),
+    DecodeConfig(8, 2, 4, 2, True): Cost(1.29, 0.141, 0.421),
+    DecodeConfig(8, 4, 2, 2, True): Cost(1.47, 0.161, 0.4),
+    DecodeConfig(16, 1, 4, 4): Cost(1.50, 0.31, 0.418),
+    DecodeConfig(16, 2, 2, 4): Cost(1.55, 0.218, 0.394),
+    DecodeConfig(16, 2, 4, 2): Cost(1.33, 0.253, 0.394),
+    DecodeConfig(16, 4, 2, 2, True): Cost(1.60, 0.127, 0.424),
+    DecodeConfig(32, 4, 3, 1): Cost(2.39, 0.209, 0.4),
 }
 PREFILL_COSTS = {
-    PrefillConfig(32, 4, 2, 2): Cost(1.76, 0.156, 0.381),
-    PrefillConfig(32, 4, 4, 1): Cost(1.97, 0.15, 0.404),
-    PrefillConfig(64, 4, 2, 2): Cost(2.10, 0.145, 0.382),
-    PrefillConfig(64, 4, 4, 1): Cost(2.35, 0.139, 0.438),
-    PrefillConfig(64, 8, 2, 1): Cost(2.76, 0.115, 0.38),
-    PrefillConfig(128, 4, 2, 1): Cost(2.77, 0.094, 0.471),
-    PrefillConfig(128, 8, 1, 1): Cost(3.35, 0.096, 0.386),
-    PrefillConfig(128, 8, 1, 1, 4): Cost(5.85, 0.105, 0.5),
-    PrefillConfig(128, 12, 1, 1): Cost(4.25, 0.084, 0.472),
-    PrefillConfig(192, 8, 1, 1): Cost(3.76, 0.094, 0.324),
-    PrefillConfig(256, 4, 2, 1): Cost(4.31, 0.052, 0.5),
-    PrefillConfig(256, 8, 1, 1): Cost(5.14, 0.083, 0.5),
+    PrefillConfig(16, 8, 2, 1): Cost(2.47, 0.126, 0.356),
+    PrefillConfig(32, 4, 2, 2): Cost(1.99, 0.147, 0.396),
+    PrefillConfig(32, 4, 4, 1): Cost(2.03, 0.143, 0.403),
+    PrefillConfig(64, 4, 2, 2): Cost(2.40, 0.13, 0.448),
+    PrefillConfig(64, 4, 4, 1): Cost(2.43, 0.131, 0.484),
+    PrefillConfig(64, 8, 2, 1): Cost(3.10, 0.106, 0.383),
+    PrefillConfig(128, 4, 2, 1): Cost(3.06, 0.115, 0.5),
+    PrefillConfig(128, 8, 1, 1): Cost(3.40, 0.105, 0.428),
+    PrefillConfig(128, 8, 1, 1, 4): Cost(5.40, 0.143, 0.5),
+    PrefillConfig(128, 12, 1, 1): Cost(4.17, 0.094, 0.5),
+    PrefillConfig(192, 8, 1, 1): Cost(3.78, 0.109, 0.5),
+    PrefillConfig(256, 4, 2, 1): Cost(4.68, 0.089, 0.451),
+    PrefillConfig(256, 8, 1, 1): Cost(5.27, 0.1, 0.5),
 }
-RATES = Rates(0.014, 0.078, 0.069, 0.0, 0.349, 0.227, 0.925, 0.582, 0.457, 1.842, 1.011)
+RATES = Rates(0.014, 0.075, 0.058, 0.001, 0.353, 0.024, 0.928, 0.672, 0.393, 1.516, 0.891)
 # For each of `_dequantized_work`, in 16 bits and in int8.
 DEQUANTIZED_RATES = (
-    (3.255, 0.934, 0.288, 1.829, 1.084, 0.517, 0.215, 1.894),
-    (6.846, 0.518, 0.0, 0.0, 2.893, 0.681, 1.753, 0.0),
+    (3.071, 0.947, 0.289, 1.785, 1.131, 0.547, 0.158, 1.637),
+    (4.705, 0.595, 0.018, 0.0, 2.795, 0.673, 1.16, 0.0),
 )
 
 
