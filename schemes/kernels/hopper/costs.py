@@ -63,7 +63,7 @@ class Work(NamedTuple):
 
 
 DECODE_COSTS = {
-    DecodeConfig(1, 1, 4, 4, True): Cost(1.50, 0.132, 0.368),
+    DecodeConfig(1, 1, 4, 4, True): Cost(1.50, 0.132, 0.38),
     DecodeConfig(1, 1, 8, 2, True): Cost(1.51, 0.149, 0.354),
     DecodeConfig(1, 2, 2, 4, True): Cost(1.48, 0.16, 0.364),
     DecodeConfig(1, 2, 4, 2, True): Cost(1.28, 0.177, 0.366),
