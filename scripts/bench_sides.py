@@ -55,7 +55,7 @@ def linear_side(name: str, n: int, k: int) -> Side:
 
     def calls(tokens: int) -> Calls:
         x, most = _random(tokens, k), max(2, _MOST_PRODUCTS // (tokens * n * k))
-        return [partial(layer, x) for layer in layers * (1 + 8 // len(layers))][:most]
+        return [partial(layer, x) for layer in (layers * (1 + 8 // len(layers)))[:most]]
 
     return calls
 

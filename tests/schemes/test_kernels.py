@@ -10,7 +10,7 @@ from schemes import BlockScales, Table, all_schemes, get_scheme
 from schemes.codecs.trellis.codec import TrellisCodec
 from schemes.encoding import Statistics, encode
 from schemes.kernels import dispatch, ops
-from schemes.kernels.configs import GemmConfig
+from schemes.kernels.configs import DEQUANTIZE, GemmConfig
 from schemes.kernels.moe import Activation
 from schemes.nn import QuantizedLinear, Rows
 from schemes.transforms import BalancedHadamard, SignedHadamard
@@ -73,6 +73,16 @@ def test_linear_with_ragged_sizes_and_bias(scheme, dtype):
     for rows in (1, 16, 47, 300) if dtype == HALF else (3,):
         x = torch.randn(rows, packed.in_features, device=DEVICE).to(dtype)
         assert relative_error(ops.linear(x, packed, bias, counters), exact(x, weight, bias)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", ["rfa_rot", "tcq3"])
+@pytest.mark.parametrize("rows", [64, 320], ids=["weights", "inputs"])
+def test_a_dequantized_gemm_rotates_the_smaller_operand(name, rows, monkeypatch):
+    prologues, prologue = [], dispatch.triton.prologue
+    monkeypatch.setattr(dispatch.triton, "prologue", lambda *given: prologues.append(given) or prologue(*given))
+    (packed, (weight,)), x = bank(get_scheme(name), 1, rows, 192), torch.randn(130, 192, device=DEVICE).to(HALF)
+    found = dispatch.linear(x, packed, None, ops.split_k_counters(DEVICE), DEQUANTIZE)
+    assert relative_error(found, exact(x, weight)) < TOLERANCE[HALF] and len(prologues) == (rows > 2 * len(x))
 
 
 @pytest.mark.parametrize("name", sampled([s.name for s in all_schemes() if not s.output_transform], "rfa", "rfi3"))

@@ -12,9 +12,8 @@ from schemes import Scheme
 from .goals import Goal, kept_bytes
 
 _CUT_BY_THE_SERVER = ("embedding", "head", "attention")
-# A GEMV's measured time on Hopper, over that of a 4-bit table, by kind and bits. The last is that of 8 bits.
-_TIMES = {("table", 4): 1.0, ("trellis", None): 1.6, ("table", 2): 2.0, ("table", 3): 4.9, ("integers", 6): 2.2}
-_OTHER_TIME = 1.9
+# A GEMV's measured time on an H100, over that of a 4-bit table: by bits, and for a trellis, whose bits hardly matter.
+_TIMES, _TRELLIS_TIME = {2: 0.7, 3: 0.8, 4: 1.0, 5: 1.1, 6: 1.3, 8: 1.6}, 1.2
 
 # A layer's number, a table's role, or None for what every pipeline stage holds.
 Place = int | str | None
@@ -53,7 +52,7 @@ class OnCards(Goal):
     def slowness(self, scheme: Scheme) -> float:
         if not self._our_kernels or not (format := scheme.codec.kernel_format):
             return 1.0
-        return math.sqrt(_TIMES.get((format.values, format.bits)) or _TIMES.get((format.values, None), _OTHER_TIME))
+        return math.sqrt(_TRELLIS_TIME if format.values == "trellis" else _TIMES[format.bits])
 
     def held(self, fixed: Schemes) -> tuple[Counter[Place], int]:
         """The bytes of all that is not chosen for, and of the vision tower among them."""

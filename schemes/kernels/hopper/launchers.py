@@ -159,7 +159,7 @@ def gemm(
     tma = [runtime.tensor_map(x, config.block_m)] if isinstance(config, PrefillConfig) else []
     kernel, shared_bytes = _kernel(plan, packed.in_features, out.dtype, role, activation)
     if role == "linear" and configs.has_prologue(config, weights):
-        # Launched beside a prologue, blocks crowd on the SMs that it leaves free. More memory than they need stops that.
+        # Launched beside a prologue, blocks crowd on the SMs that it leaves free. Unused shared memory stops that.
         crowd = configs.load(config, m, n, sm_count(x.device)) + 1
         shared_bytes = max(shared_bytes, configs.shared_limit(crowd) + 1024)
     grid = configs.grid(config, m if (pairs := others.get("pairs")) is None else len(pairs), n)

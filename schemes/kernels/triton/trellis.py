@@ -118,7 +118,7 @@ def _byte_sums(windows: tl.tensor, PLUS: tl.constexpr, W: tl.constexpr) -> tl.te
 def trellis_tile(
     rows: tl.tensor, next_rows: tl.tensor, step: tl.tensor, W: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """`code.values` is the specification. NVIDIA's 16-bit floats get it plus 128, as subnormals: see `without_offset`."""
+    """`code.values` specifies it. NVIDIA's 16-bit floats get it plus 128, as subnormals (`without_offset`)."""
     streams = _streams(rows, next_rows, step, W, BLOCK_K)
     windows = _zip(_windows(streams, 0, W), _windows(streams, 1, W))
     if W.vendor == "nvidia" and tl.int8 == DTYPE:
