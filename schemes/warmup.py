@@ -14,7 +14,9 @@ _done: set[object] = set()
 
 def token_counts(most: int) -> list[int]:
     """Between them they take every kernel that any count up to `most` does."""
-    counts = (*range(1, 2 * _STEP), *range(2 * _STEP, LARGEST_BUCKET + 2 * _STEP, _STEP))
+    counts = [*range(1, 2 * _STEP), *range(2 * _STEP, LARGEST_BUCKET + 2 * _STEP, _STEP)]
+    while counts[-1] < most:  # From there on, a choice holds for at least a tenth more tokens.
+        counts.append(counts[-1] * 11 // 10)
     return sorted({min(count, most) for count in counts})
 
 
@@ -30,7 +32,7 @@ def warm_up(
     kind = getattr(module, "activation", None), *((bank.scheme, bank.shape) for bank in banks)
     if device.type != "cuda" or (key := (device, dtype, most_tokens, top_k, len(biases), *kind)) in _done:
         return
-    for count in token_counts(most_tokens):
+    for count in reversed(token_counts(most_tokens)):  # The later ones reuse the memory of the first.
         x = torch.zeros(count, banks[0].shape[1], dtype=dtype, device=device)
         if isinstance(module, QuantizedExperts):
             padding = torch.full((count, top_k), -1, dtype=torch.int32, device=device)

@@ -110,12 +110,22 @@ def test_a_large_matrix_changes_kernel_as_m_grows():
 
 
 @pytest.mark.parametrize(("name", "int8"), [("rfa", False), ("tcq3", True)])
-def test_the_warm_up_reaches_every_config(name, int8):
-    def configs(counts, weights=held(name, int8)):  # noqa: B008
-        grouped = {costs.grouped_config(weights, costs.rounded_up(m) / 32) for m in counts}
-        return grouped | {costs.best_config(weights, m, 3072, 1536, 132) for m in counts if m > 128 or not int8}
+def test_the_warm_up_reaches_every_linear_config(name, int8):
+    def configs(counts):
+        return {costs.best_config(weights, m, 3072, 1536, 132) for m in counts if m >= LEAST_TOKENS or not int8}
 
+    weights = held(name, int8)
     assert configs(token_counts(5000)) == configs(range(1, 5001)) > configs([1, 5000])
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(8, 2), (128, 8), (256, 8), (384, 8), (512, 10), (896, 16), (512, 1)])
+@pytest.mark.parametrize("most", [2048, 8192, 32768])
+def test_the_warm_up_reaches_every_grouped_config(experts, top_k, most, remarks):
+    def plans(counts):
+        return {launchers.grouped_plan(x, packed, m, top_k, experts) for m in counts}
+
+    x, packed = torch.zeros(1, 256, dtype=torch.bfloat16), prepared(get_scheme("tcq3"), 1, 128, 256)
+    assert plans(token_counts(most)) == plans(range(1, most + 1))
 
 
 @pytest.mark.parametrize(("name", "dtype", "columns"), [("fp8_block", torch.float16, 128), ("rfa", torch.bfloat16, 48)])

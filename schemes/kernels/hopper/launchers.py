@@ -168,7 +168,7 @@ def gemm(
 
 
 def int8_inputs(x: Tensor, packed: Packed) -> Inputs | None:
-    """For Triton's int8 GEMM, in half the time of its own prologue. None if x is left to that."""
+    """For Triton's int8 GEMM, whose own prologue takes up to twice as long. None if x is left to that."""
     return prologue(x, packed, weights) if (weights := _taken(x, packed, int8=True)) else None
 
 
@@ -196,11 +196,7 @@ def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: E
     projected, out = x.new_empty(topk_ids.numel(), 2 * down.in_features), torch.empty_like(x)
     first, second = weights_of(gate_up, x.dtype), weights_of(down, x.dtype)
     assert first and second
-    gemm(
-        x, gate_up, projected, Plan(first, costs.GATE_UP), "gate_up", top_k=top_k, experts=topk_ids, slots=gate_up_slots
-    )
-    plan, routing = (
-        Plan(second, costs.DOWN._replace(split_k=top_k)),
-        {"experts": topk_ids, "topk_weights": topk_weights},
-    )
-    return gemm(projected, down, out, plan, "down", experts.activation, top_k=0, slots=slots, **routing)
+    plans = Plan(first, costs.GATE_UP), Plan(second, costs.DOWN._replace(split_k=top_k))
+    gemm(x, gate_up, projected, plans[0], "gate_up", top_k=top_k, experts=topk_ids, slots=gate_up_slots)
+    routing = {"experts": topk_ids, "slots": slots, "topk_weights": topk_weights}
+    return gemm(projected, down, out, plans[1], "down", experts.activation, top_k=0, **routing)
