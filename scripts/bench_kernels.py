@@ -56,8 +56,10 @@ class Case(NamedTuple):
 
 
 def _suits(name: str, size: tuple[int, int] | None) -> bool:
-    if size is None or name.startswith(HUMMING):
-        return size is None or size[0] % 128 == size[1] % 128 == 0
+    if size is None:
+        return True
+    if name.startswith(HUMMING):
+        return size[0] % 128 == size[1] % 128 == 0
     scheme = get_scheme(name.removesuffix(INT8))
     return size[0] % scheme.row_alignment == 0 and size[1] % scheme.column_alignment == 0
 

@@ -39,9 +39,9 @@ def linear(
 
 
 def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
+    topk_ids = topk_ids.int()
     if hopper.takes_experts(x, topk_ids.shape[1], experts):
         return hopper.routed_experts(x, topk_weights, topk_ids, experts)
-    topk_ids = topk_ids.int()
     routes_for = cache(partial(triton.route, topk_ids, len(experts.local)))
 
     def grouped_gemm(x: Tensor, packed: Packed, slots: Tensor, out: Tensor, gating: Gating | None = None) -> None:

@@ -58,7 +58,7 @@ class Inputs(NamedTuple):
 
     x: Tensor  # [M, K]
     scales: Tensor | None = None  # [M], in int8
-    sums: Tensor | None = None  # [M, K / PROLOGUE_COLUMNS], where the weights have a bias
+    sums: Tensor | None = None  # [M, K / PROLOGUE_COLUMNS], for `without_offset`
 
 
 class Routes(NamedTuple):

@@ -17,6 +17,7 @@ from schemes.description import describe, from_description
 from schemes.int8 import int8_factors, takes_int8
 from schemes.packing import pack, unpack
 from schemes.scheme import INPUT_VECTOR, OUTPUT_VECTOR, Scheme
+from schemes.transforms import BalancedHadamard, SignedHadamard
 
 PLAIN, TRELLIS = "plain", "trellis"
 # Rows and columns of a panel, whose codes, and whose scales, lie together in memory.
@@ -93,6 +94,11 @@ def _halves(entries: Sequence[int]) -> tuple[int, ...]:
         if min(distances) >= 0 and max(distances) < 128:
             return (*_in_words(distances), _in_words([middle + 128] * 4)[0], side)
     return ()
+
+
+def rotation_size(format: KernelFormat) -> int:
+    """The columns of a run of the input's rotation, if it has one."""
+    return (SignedHadamard if format.values == TRELLIS else BalancedHadamard).size
 
 
 def plane_count(format: KernelFormat) -> int:

@@ -70,7 +70,7 @@ class DecodeConfig(NamedTuple):
     @property
     def rounds(self) -> int:
         """As many K steps as give each thread one piece of x to rotate, or four to copy."""
-        pieces = 1 if self.block_m < 8 or self.rotates else 4
+        pieces = 1 if self.rotates else 4
         return 1 if self.wgmma else max(1, 2 * pieces * self.warps_n // self.block_m)
 
     def memory(self, weights: Weights) -> Memory:

@@ -11,7 +11,7 @@ from .configs import CLUSTER_SHARES, Config, DecodeConfig, PrefillConfig, fits, 
 from .formats import BLOCK_K, Weights
 
 _MOST_DECODE_M = 128
-_MOST_PREFILL_M = 4096  # Beyond that, dequantizing the matrix once costs next to nothing.
+_MOST_PREFILL_M = 4096  # Beyond that, dequantizing the matrix once costs less than a tenth.
 _HEIGHTS = 16, 32, 48, 64, 80, 96, 128, 160, 192, 256  # of a grouped GEMM's tiles
 _LEAST_GROUPED_TOKENS = 4  # Up to so many for the average expert, Triton's mma.sync is faster than wgmma.
 GATE_UP, DOWN = DecodeConfig(1, 2, 4, 2, True), DecodeConfig(1, 2, 2, 4, True)
@@ -31,7 +31,6 @@ class Rates(NamedTuple):
     instruction: float  # for each weight of a lane's row in a step
     mma: float  # for that row and 100 tokens in 16 bits
     rotating: float  # a warp's step, for each token that it rotates
-    unaligned: float  # a step whose scales cannot be copied asynchronously
     latency: float  # the share of a step that no other warp hides
     x_step: float  # for 100 tokens from L2
     cluster: float
@@ -53,7 +52,6 @@ class Work(NamedTuple):
     instructions: float
     tokens: float  # in hundreds; those in int8 count half
     rotated_tokens: float
-    unaligned: bool
     outputs: float  # of a tile, in ten thousands
     split: bool
     trellis: bool
@@ -94,7 +92,7 @@ PREFILL_COSTS = {
     PrefillConfig(256, 4, 2, 1): Cost(4.68, 0.089, 0.451),
     PrefillConfig(256, 8, 1, 1): Cost(5.27, 0.1, 0.5),
 }
-RATES = Rates(0.014, 0.075, 0.058, 0.001, 0.353, 0.024, 0.928, 0.672, 0.393, 1.516, 0.891)
+RATES = Rates(0.014, 0.075, 0.058, 0.353, 0.024, 0.928, 0.672, 0.393, 1.516, 0.891)
 # For each of `_dequantized_work`, in 16 bits and in int8.
 DEQUANTIZED_RATES = (
     (3.071, 0.947, 0.289, 1.785, 1.131, 0.547, 0.158, 1.637),
@@ -136,7 +134,6 @@ def _work(weights: Weights, config: Config, m: int, n: int, k: int, sms: int) ->
         instructions=_instructions(weights, config),
         tokens=config.block_m / (200 if weights.int8 else 100),
         rotated_tokens=config.block_m / config.warps_n * (weights.rotated and not prologue),
-        unaligned=weights.scale_alignment(k) < min(weights.scale_bytes, 4),
         outputs=config.block_m * config.block_n / 1e4,
         split=config.split_k > 1,
         trellis=weights.trellis,
@@ -148,7 +145,7 @@ def _work(weights: Weights, config: Config, m: int, n: int, k: int, sms: int) ->
 
 def _microseconds(cost: Cost, rates: Rates, work: Work) -> float:
     row = rates.instruction * work.instructions + rates.mma * work.tokens
-    step = cost.step + work.lane_rows * row + rates.rotating * work.rotated_tokens + rates.unaligned * work.unaligned
+    step = cost.step + work.lane_rows * row + rates.rotating * work.rotated_tokens
     bounds = (
         work.steps * step * (work.blocks * work.warps / 4 + rates.latency * work.waves),  # An SM has four schedulers.
         work.megabytes * cost.megabyte,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from schemes.codecs.base import KernelFormat
-from schemes.kernels.repack import PANEL_ROWS, PLAIN, TRELLIS, Packed, panel_count, plane_count
+from schemes.kernels.repack import PANEL_ROWS, PLAIN, TRELLIS, Packed, panel_count, plane_count, rotation_size
 
 BLOCK_K = 128
 _MOST_INT8_COLUMNS = 32768  # To find a token's scale, one block holds it all in registers.
@@ -26,21 +26,17 @@ class Weights(NamedTuple):
     @property
     def rotation(self) -> int:
         """The columns of a run, or 0."""
-        return 64 if self.trellis else 32 * self.rotated
+        return rotation_size(self.format) * self.rotated
 
     @property
     def scale_bytes(self) -> int:
         """Of one row in one K step."""
         return BLOCK_K * self.scale_dtype.itemsize // self.format.group if self.format.group else 0
 
-    def scale_alignment(self, k: int) -> int:
-        """Of those bytes in memory."""
-        return math.gcd(self.scale_bytes, k * self.scale_bytes // BLOCK_K) or 4
-
     @property
     def row_bytes(self) -> int:
         """What one row of one K step takes in shared memory."""
-        padded = self.trellis or self.format.bits in (3, 5, 7, 8)
+        padded = self.trellis or self.format.bits in (3, 5, 8)
         return (18 if padded else 16) * self.format.bits + max(self.scale_bytes, 4)
 
     @property
@@ -68,30 +64,29 @@ def _is_readable(weights: Weights, dtype: torch.dtype) -> bool:
         dtype in (torch.bfloat16, torch.float16)
         and values != PLAIN
         and (values != "table" or bits < 4 or len(table) > 4)
-        and (values != "float8_e4m3" or (dtype == torch.bfloat16 and not weights.int8))  # Its scales underflow float16.
+        and (values != "float8_e4m3" or dtype == torch.bfloat16)  # Its scales underflow float16.
         and (group in (0, BLOCK_K) or (group in (16, 32, 64) and 4 <= weights.scale_bytes <= 16))
         and weights.scale_bytes != 1
     )
 
 
-@cache
-def definitions(weights: Weights, k: int) -> tuple[tuple[str, object], ...]:
+def definitions(weights: Weights, k: int) -> dict[str, object]:
     """For weights.cuh. They depend on K only through its alignment, so that most matrices share their kernels."""
     format, size = weights.format, weights.scale_dtype.itemsize
     planes = format.bits if weights.trellis else plane_count(format)
     scales = format.scales if format.scales in ("none", "e8m0", "e4m3") else str(weights.scale_dtype).split(".")[1]
     window, multiplier = format.table[:2] if weights.trellis else (8, 0)
-    return (
-        ("values", format.values),
-        ("bits", format.bits),
-        ("planes", planes),
-        ("window", window),
-        ("multiplier", f"{multiplier}u"),
-        ("scales", f"scales_{scales}"),
-        ("group", format.group or BLOCK_K),
-        ("scale_size", size if format.group else 0),
-        ("int8", int(weights.int8)),
-        ("panels", int(k % BLOCK_K == 0 if weights.trellis else panel_count(format, PANEL_ROWS, k) > 0)),
-        ("code_alignment", math.gcd(16, k * format.bits // planes // 8)),
-        ("scale_alignment", weights.scale_alignment(k)),
-    )
+    return {
+        "values": format.values,
+        "bits": format.bits,
+        "planes": planes,
+        "window": window,
+        "multiplier": f"{multiplier}u",
+        "scales": f"scales_{scales}",
+        "group": format.group or BLOCK_K,
+        "scale_size": size if format.group else 0,
+        "int8": int(weights.int8),
+        "panels": int(k % BLOCK_K == 0 if weights.trellis else panel_count(format, PANEL_ROWS, k) > 0),
+        "code_alignment": math.gcd(16, k * format.bits // planes // 8),
+        "scale_alignment": math.gcd(weights.scale_bytes, k * weights.scale_bytes // BLOCK_K) or 4,
+    }

@@ -131,7 +131,7 @@ def _wgmma(block_m: int, dtype: torch.dtype, int8: bool) -> dict[str, object]:
 def _kernel(plan: Plan, k: int, dtype: torch.dtype, role: str, activation: Activation) -> tuple[runtime.Kernel, int]:
     """With its bytes of shared memory."""
     (weights, config), memory = plan, plan.config.memory(plan.weights)
-    defines = dict(definitions(weights, k)) | _wgmma(config.block_m, dtype, weights.int8)
+    defines = definitions(weights, k) | _wgmma(config.block_m, dtype, weights.int8)
     defines |= {"role": role, "offset": int(plan.offset), "shared_bytes": memory.declared}
     defines |= {name: int(getattr(config, name)) for name in (*config._fields[:4], "lane_rows", "stages", "wgmma")}
     if isinstance(config, PrefillConfig):
@@ -192,7 +192,7 @@ def grouped_gemm(
 def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
     """Two launches: the second applies the activation, and a cluster adds up each token's experts."""
     (gate_up, gate_up_slots), (down, slots) = experts.gate_up[0], experts.down[0]
-    topk_weights, topk_ids, top_k = topk_weights.float(), topk_ids.int(), topk_ids.shape[1]
+    topk_weights, top_k = topk_weights.float(), topk_ids.shape[1]
     projected, out = x.new_empty(topk_ids.numel(), 2 * down.in_features), torch.empty_like(x)
     first, second = weights_of(gate_up, x.dtype), weights_of(down, x.dtype)
     assert first and second

@@ -80,7 +80,7 @@ def _context(device: torch.device) -> int:
 
 
 def tensor_map(x: torch.Tensor, rows: int) -> ctypes.Array[ctypes.c_char]:
-    """Tells TMA how to fetch 128 bytes of so many rows. What lies outside it reads as zero."""
+    """Tells TMA how to fetch 128 bytes of so many rows. What lies outside x reads as zero."""
     from cuda.bindings import driver
 
     _context(x.device)

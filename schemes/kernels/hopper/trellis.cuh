@@ -25,7 +25,7 @@ INLINE u32 window(TrellisRow row, int column) {
     return prmt(low, high, 0xCC40 + (at / 8 + 1) % 4 * 16 + at / 8 % 4);
 }
 
-// Two neighbouring values plus 128, each as the low byte of a half. `plus` is added to both halves.
+// Picks bytes of two neighbouring weights' sums, which from the second byte on are the value plus 128 plus `plus`.
 INLINE u32 trellis_pair(TrellisRow row, int column, u32 plus, u32 selectors) {
     const auto sum = [&](int own) { return dp4a(window(row, own) * MULTIPLIER, 0x40404040, 192 + (plus << 8)); };
     return prmt(sum(column), sum(column + 1), selectors);

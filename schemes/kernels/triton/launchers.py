@@ -12,7 +12,7 @@ from schemes.backends import INTERPRETED
 from schemes.kernels.configs import MAX_SPLIT_K_TILES, GemmConfig, int8_config
 from schemes.kernels.device import architecture, has_pdl, has_wgmma, vendor
 from schemes.kernels.moe import Gating, Inputs, Routes
-from schemes.kernels.repack import PLAIN, TRELLIS, Packed, panel_count, plane_count
+from schemes.kernels.repack import PLAIN, TRELLIS, Packed, panel_count, plane_count, rotation_size
 
 from .dequant import dequantize_kernel
 from .gemm import gemm_kernel
@@ -65,10 +65,6 @@ def _mmas(x: Tensor, dtype: torch.dtype) -> int:
     return 0 if vendor(x.device) == "none" or x.dtype == torch.float32 else dtype.itemsize
 
 
-def _rotation(packed: Packed) -> int:
-    return 64 if packed.format.values == TRELLIS else 32
-
-
 def _mma_run(packed: Packed, config: GemmConfig, dtype: torch.dtype) -> int:
     """How many neighbouring columns Triton gives one thread of NVIDIA's MMA. Results do not depend on it."""
     device = packed.codes.device
@@ -92,7 +88,7 @@ def dequantize(
     layout = _layout(packed) if in_panels else _layout(packed)._replace(panels=0)
     dequantize_kernel[(triton.cdiv(rows, block_n) * triton.cdiv(packed.in_features, block_k),)](
         *_weights(packed), packed.balance if unrotated and packed.rotated else None, out, rows, layout, block_n,
-        block_k, _rotation(packed), _mmas(out, dtype), **_pdl(out, pdl),
+        block_k, rotation_size(packed.format), _mmas(out, dtype), **_pdl(out, pdl),
     )  # fmt: skip
     return out
 
@@ -125,11 +121,11 @@ def prologue(
         x.new_empty(m, steps, dtype=torch.float32) if offset else None,
     )
     # For 16 bits a rotation needs two MMAs, which cost more than butterflies here.
-    mmas = _mmas(x, dtype) if int8 and block_m * block_k >= 16 * _rotation(packed) else 0
+    mmas = _mmas(x, dtype) if int8 and block_m * block_k >= 16 * rotation_size(packed.format) else 0
     activation, topk_ids, slots = gating or (None, None, None)
     input_kernel[triton.cdiv(m, block_m), steps](
         x, *inputs, packed.balance if packed.rotated else None, topk_ids, slots, m, k, activation, block_m, block_k,
-        _rotation(packed), mmas, run, num_warps=warps, **_pdl(x, pdl),
+        rotation_size(packed.format), mmas, run, num_warps=warps, **_pdl(x, pdl),
     )  # fmt: skip
     return inputs
 
@@ -158,7 +154,7 @@ def gemm(
     ordered = run * dtype.itemsize == 4 and packed.in_features % 128 == 0
     offset = packed.format.values == TRELLIS and vendor(x.device) == "nvidia" and dtype.itemsize == 2
     inputs = Inputs(x)
-    if has_prologue := packed.rotated or offset or gating is not None or (ordered and config.block_m > 32):
+    if has_prologue := packed.rotated or gating is not None or (ordered and config.block_m > 32):
         inputs = prologue(x, packed, dtype, pdl if config.block_m <= 16 else WAITS, run * ordered, gating, offset)
 
     tiles = (len(routes.experts) if routes else triton.cdiv(m, config.block_m)) * triton.cdiv(n, config.block_n)
