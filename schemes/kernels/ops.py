@@ -67,7 +67,11 @@ def rows(ids: Tensor, tensors: Sequence[Tensor], scheme: str, columns: int, dtyp
     packed = Packed(scheme, columns, *tensors)
     if not len(ids):
         return packed.row_scales.new_empty(0, columns, dtype=dtype)
-    return dequantize(gathered(packed, ids), torch.float32, in_panels=False, unrotated=True)[0].to(dtype)
+    found, transform = (
+        dequantize(gathered(packed, ids), torch.float32, in_panels=False)[0],
+        scheme_of(scheme).input_transform,
+    )
+    return (transform.inverse(found, packed.balance[0]) if transform else found).to(dtype)
 
 
 @rows.register_fake
