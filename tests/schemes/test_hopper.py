@@ -5,16 +5,15 @@ import torch
 
 from schemes import all_schemes, get_scheme
 from schemes.int8 import LEAST_EXPERT_TOKENS, LEAST_TOKENS, rounded_inputs, takes_int8
-from schemes.kernels import dispatch, ops
 from schemes.kernels.hopper import costs, launchers, runtime
 from schemes.kernels.hopper.configs import DecodeConfig, PrefillConfig, fits
 from schemes.kernels.hopper.formats import weights_of
 from schemes.kernels.hopper.launchers import Plan
-from schemes.kernels.moe import Activation, Experts
+from schemes.kernels.moe import Activation, Experts, Gating, Routes
 from schemes.warmup import token_counts
 from scripts.compiling import prepared
 from tests.support.checkpoints import relative_error
-from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, exact
+from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, exact, linear
 
 NAMES = [scheme.name for scheme in all_schemes()]
 ROTATED = [scheme.name for scheme in all_schemes() if takes_int8(scheme)]
@@ -24,10 +23,6 @@ on_hopper = pytest.mark.skipif(not launchers.is_available(DEVICE), reason="needs
 
 def held(name, int8=False):
     return weights_of(prepared(get_scheme(name), 1, 128, 256), torch.bfloat16, int8)
-
-
-def linear(x, packed, bias=None):
-    return ops.linear(x, packed, bias, ops.split_k_counters(DEVICE))
 
 
 @pytest.fixture
@@ -82,9 +77,9 @@ def test_experts_compile_with_each_activation(name, activation, remarks):
     banks = [[(prepared(get_scheme(name), 2, rows, 128), slots)] for rows in (256, 128)]
     ids = slots.repeat(3, 1)
     launchers.routed_experts(x[:1], ids[:1].float(), ids[:1], Experts(*banks, slots, activation))
-    routes, (down, _) = dispatch.triton.Routes(slots, ids, ids.flatten()), banks[1][0]
+    routes, (down, _) = Routes(slots, ids, ids.flatten()), banks[1][0]
     plan = launchers.grouped_plan(x, down, 8, 2, 2)
-    launchers.grouped_gemm(x, down, x, plan, routes, slots, dispatch.Gating(activation, ids, slots))
+    launchers.grouped_gemm(x, down, x, plan, routes, slots, Gating(activation, ids, slots))
     assert len(remarks) == 4 and all("sm_90a" in log for log in remarks)
 
 
@@ -97,14 +92,15 @@ def test_every_chosen_config_fits(name):
         assert all(fits(config, weights) for config in (*chosen, costs.GATE_UP, costs.DOWN) if config)
 
 
-@pytest.mark.parametrize("name", ["rfa", "tcq3"])
+@pytest.mark.parametrize("name", ["rfa", "mxfp4_16", "tcq3"])
 @pytest.mark.parametrize("m", [1, 2, 4, 8, 16, 32, 64, 128])
-def test_k_of_a_long_narrow_matrix_is_split(name, m):
-    assert costs.best_config(held(name), m, 256, 16384, 132).split_k > 1
+def test_the_best_config_fits_and_splits_k_of_a_long_narrow_matrix(name, m):
+    config = costs.best_config(held(name), m, 256, 16384, 132)
+    assert config.split_k > 1 and fits(config, held(name))
 
 
 def test_a_large_matrix_changes_kernel_as_m_grows():
-    configs = [costs.best_config(held("rfa"), m, 16384, 8192, 132) for m in (1, 16, 128, 512, 8192)]
+    configs = [costs.best_config(held("rfa"), m, 16384, 8192, 132) for m in (1, 16, 128, 2048, 8192)]
     assert list(map(type, configs)) == [DecodeConfig] * 2 + [PrefillConfig] * 2 + [type(None)]
     assert configs[0].split_k == 1
 
@@ -134,15 +130,20 @@ def test_what_they_cannot_read_is_left_to_triton(name, dtype, columns):
 
 
 @on_hopper
-@pytest.mark.parametrize(("name", "int8"), [("rfa", False), ("tcq3", False), ("tcq4", True)])
-@pytest.mark.parametrize("columns", [2304, 1216, 64])
-def test_each_config_is_right_and_repeatable(name, int8, columns):
-    (packed, (weight,)), weights = bank(get_scheme(name), 1, 320, columns, int8=int8), held(name, int8)
-    for config in (base._replace(split_k=split) for base in costs.candidates(weights) for split in (1, 3, 8)):
+@pytest.mark.parametrize(
+    ("name", "int8", "rows", "columns"),
+    [
+        *(("rfa", False, 288, columns) for columns in (2304, 1184, 96)),
+        *((name, name == "tcq4", 320, columns) for name in ("tcq3", "tcq4") for columns in (2304, 1216, 64)),
+    ],
+)
+def test_each_config_is_right_and_repeatable(name, int8, rows, columns):
+    (packed, (weight,)), weights = bank(get_scheme(name), 1, rows, columns, int8=int8), held(name, int8)
+    for config in (base._replace(split_k=split) for base in costs.candidates(weights) for split in (1, 2, 3, 8)):
         if not fits(config, weights):
             continue
-        x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((config.block_m + 3, columns), (320,)))
-        outs = x.new_full((20, len(x) + 1, 320), torch.nan)
+        x, bias = (torch.randn(*shape, device=DEVICE).bfloat16() for shape in ((config.block_m + 3, columns), (rows,)))
+        outs = x.new_full((50, len(x) + 1, rows), torch.nan)
         results = [launchers.linear(x, packed, out[:-1], bias, Plan(weights, config)) for out in outs]
         rounded = rounded_inputs(get_scheme(name), x.float(), packed.balance[0]) if int8 else x
         assert relative_error(results[0], exact(rounded, weight, bias)) < TOLERANCE[x.dtype], config
@@ -160,6 +161,18 @@ def test_linear_layers_go_through_them(name, ragged, launches):
         x = torch.randn(m, columns, device=DEVICE).to(dtype)
         assert relative_error(linear(x, packed), exact(x, weight)) < TOLERANCE[dtype]
     assert sum(kernel.startswith("gemm") for kernel in launches) == 5
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["rfa", "rfa_rot", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"])
+@pytest.mark.parametrize(("dtype", "columns"), [(torch.bfloat16, 160), (torch.float16, 1024)], ids=str)
+def test_a_wide_layer_goes_through_both_kernels(name, dtype, columns, launches):
+    packed, (weight,) = bank(get_scheme(name), 1, 2048, columns)
+    for m in (1, 2, 3, 7, 40, 200, 500):
+        x = torch.randn(m, columns, device=DEVICE).to(dtype)
+        assert relative_error(linear(x, packed), exact(x, weight)) < TOLERANCE[dtype]
+    gemms = [kernel for kernel in launches if kernel != "prologue"]
+    assert len(gemms) == 7 and set(gemms) == {"gemm_decode", "gemm_prefill"}
 
 
 @on_hopper
@@ -196,9 +209,9 @@ def test_one_tokens_experts(name, activation, launches):
 @pytest.mark.parametrize(
     ("name", "activation"), [*zip(EXPERT_NAMES, ACTIVATIONS, strict=True), ("tcq2", Activation("relu2"))], ids=str
 )
-def test_grouped_gemms_at_every_tile_height(name, activation, launches):
+def test_grouped_gemms_from_short_tiles_to_tall(name, activation, launches):
     layer = Layer([name] * 4, torch.float16, activation=activation)
-    for tokens in (counts := (16, 32, 64, 128, 192, 256, 1000)):
+    for tokens in (counts := (16, 32, 64, 128, 192, 256, 448, 1000)):
         layer.check(layer(*(inputs := layer.inputs(tokens, size=30))), *inputs)
     assert launches == ["prologue", "gemm_prefill"] * 2 * len(counts)
 

@@ -9,15 +9,11 @@ from schemes.kernels import dispatch, ops
 from schemes.kernels.configs import GemmConfig
 from tests.support import sampled
 from tests.support.checkpoints import relative_error
-from tests.support.kernels import DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, exact
+from tests.support.kernels import DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, exact, linear
 
 pytestmark = pytest.mark.usefixtures("triton_only")
 NAMES = [scheme.name for scheme in all_schemes() if takes_int8(scheme)]
 ROUNDING = 3e-5, 4e-4  # the relative MSE that int8 adds lies between these
-
-
-def linear(x, packed):
-    return ops.linear(x, packed, None, ops.split_k_counters(DEVICE))
 
 
 @pytest.mark.parametrize("name", sampled(NAMES, "rfa_rot", "rfi3", "mxfp4_rot", "tcq3"))

@@ -63,6 +63,10 @@ def dequantized(packed, dtype):
     return (transform.inverse(weights, packed.balance[:, None]) if transform else weights).to(dtype)
 
 
+def linear(x, packed):
+    return ops.linear(x, packed, None, ops.split_k_counters(DEVICE))
+
+
 def exact(x, weight, bias=None):
     return F.linear(x.double(), weight.double(), None if bias is None else bias.double())
 
