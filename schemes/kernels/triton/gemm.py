@@ -64,7 +64,10 @@ def _tile(
     used = (out_row >= 0) & (out_row < m)
     # Loaded before the main loop, which hides their latency. A tall tile has no registers to spare.
     early: tl.constexpr = out_row.shape[0] <= 32
-    x_rows = X + ((out_row if early else tl.where(used, out_row, 0)) // PAIRS_PER_INPUT).to(tl.int64)[:, None] * K
+    x_row = out_row // PAIRS_PER_INPUT
+    if not early:  # Masks would cost more than reading other rows. If those were all one, L2 would serialize the reads.
+        x_row = tl.where(used, x_row, tl.arange(0, out_row.shape[0]) % (m // PAIRS_PER_INPUT))
+    x_rows = X + x_row.to(tl.int64)[:, None] * K
     first, within = rows
     starts, weight_row = row_starts(Codes + first * W.words, Scales + first * W.groups, within, W), first + within
     factors = tl.load(Factors + weight_row) if tl.int8 == dtype else 1.0
@@ -81,7 +84,7 @@ def _tile(
         column = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         if early or K % BLOCK_K > 0:
             x = tl.load(x_rows + column, used[:, None] if K % BLOCK_K == 0 else used[:, None] & (column < K), 0)
-        else:  # A tall tile's masks would cost more than reading the first row again.
+        else:
             x = tl.load(x_rows + column)
         w = as_operand(weight_tile(starts, factors, step, W, BLOCK_K, dtype), RUN)
         # Weights first: the MMA wants that operand's registers interleaved, which dequantizing does for free.
