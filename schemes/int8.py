@@ -9,7 +9,7 @@ from .codecs.scalar.codec import ScalarCodec
 from .scheme import INPUT_VECTOR, Scheme
 
 NO_SCHEME = "int8 activations need layers in a rotated or trellis scheme"
-# With fewer, for a linear layer and for the average expert, int8 is no faster, and the activations stay floats.
+# With fewer, for a linear layer and for the average expert, the activations stay floats: Triton gains little by int8.
 LEAST_TOKENS, LEAST_EXPERT_TOKENS = 129, 32
 
 

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -33,10 +34,20 @@ def matrices_in(packed: Packed) -> list[Packed]:
     return [Packed(*packed[:2], *(t[i : i + 1].clone() for t in packed.tensors())) for i in range(len(packed.codes))]
 
 
+def captured(calls: Sequence[Callable[[], object]], pool: Any = None) -> torch.cuda.CUDAGraph:
+    """The first call also runs before, to compile."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(pool)
+        for call in calls:
+            call()
+        graph.capture_end()
+    return graph
+
+
 def replayable(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
     """A function that runs all the calls and gives the microseconds of one."""
-    for call in calls[:1]:
-        call()
     if not torch.cuda.is_available():
 
         def on_the_clock() -> float:
@@ -44,14 +55,9 @@ def replayable(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
             calls[0]()
             return (time.perf_counter() - start) * 1e6
 
+        on_the_clock()
         return on_the_clock
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
+    graph = captured(calls)
 
     def replay() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

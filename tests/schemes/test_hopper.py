@@ -1,14 +1,18 @@
 """The CUDA kernels: compiled everywhere, and run where there is a Hopper card."""
 
+import math
+from functools import partial
+from itertools import pairwise
+
 import pytest
 import torch
 
+from quantizer.tuning.timing import captured
 from schemes import all_schemes, get_scheme
 from schemes.int8 import LEAST_EXPERT_TOKENS, LEAST_TOKENS, rounded_inputs, takes_int8
 from schemes.kernels.hopper import costs, launchers, runtime
-from schemes.kernels.hopper.configs import DecodeConfig, PrefillConfig, fits
+from schemes.kernels.hopper.configs import DecodeConfig, Plan, PrefillConfig, Tail, fits, grid
 from schemes.kernels.hopper.formats import weights_of
-from schemes.kernels.hopper.launchers import Plan
 from schemes.kernels.moe import Activation, Experts, Gating, Routes
 from schemes.warmup import token_counts
 from scripts.compiling import prepared
@@ -46,18 +50,27 @@ def is_fast(log):
     return " 0 bytes spill stores" in log and "serialized" not in log
 
 
+def has_its_registers(log, config):
+    """With fewer, the consumers would wait for the producers' for ever."""
+    return isinstance(config, DecodeConfig) or f"Used {config.registers[0]} registers" in log
+
+
+def configs_of(plan):
+    return [plan.config, *([plan.tail.config] if plan.tail else [])] if plan else []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "int8"), [("rfa", False), ("tcq3", False), ("rfa_rot", True)])
 def test_each_config_compiles_to_fast_code(name, int8, remarks):
     packed, x = prepared(get_scheme(name), 1, 128, 256, int8), torch.zeros(1, 256, dtype=torch.bfloat16)
     for config in costs.candidates(weights := held(name, int8)):
         launchers.linear(x, packed, x, None, Plan(weights, config))
-        assert is_fast(remarks[-1]), config
+        assert is_fast(remarks[-1]) and has_its_registers(remarks[-1], config), config
     assert len(remarks) > 5
     for tokens in (8, 20, 32, 50, 64, 76, 100, 128, 160, 220):
         plan = Plan(weights, costs.grouped_config(weights, tokens))
         launchers.gemm(x, packed, x, plan, "grouped")
-        assert is_fast(remarks[-1]), plan.config
+        assert is_fast(remarks[-1]) and has_its_registers(remarks[-1], plan.config), plan.config
 
 
 @pytest.mark.slow
@@ -87,7 +100,8 @@ def test_experts_compile_with_each_activation(name, activation, remarks):
 def test_every_chosen_config_fits(name):
     for weights in (held(name), *[held(name, True)] * (name in ROTATED)):
         counts = [m for m in (1, 3, 16, 50, 128, 200, 512, 2000) if m >= LEAST_TOKENS or not weights.int8]
-        chosen = [costs.best_config(weights, m, n, 4096, 132) for m in counts for n in (256, 16384)]
+        plans = [costs.best_plan(weights, m, n, 4096, 132) for m in counts for n in (256, 5120, 16384)]
+        chosen = [config for plan in plans for config in configs_of(plan)]
         chosen += [costs.grouped_config(weights, tokens) for tokens in (0.1, 3, 10, 30, 64, 100, 500)]
         assert all(fits(config, weights) for config in (*chosen, costs.GATE_UP, costs.DOWN) if config)
 
@@ -95,20 +109,26 @@ def test_every_chosen_config_fits(name):
 @pytest.mark.parametrize("name", ["rfa", "mxfp4_16", "tcq3"])
 @pytest.mark.parametrize("m", [1, 2, 4, 8, 16, 32, 64, 128])
 def test_the_best_config_fits_and_splits_k_of_a_long_narrow_matrix(name, m):
-    config = costs.best_config(held(name), m, 256, 16384, 132)
+    config = costs.best_plan(held(name), m, 256, 16384, 132).config
     assert config.split_k > 1 and fits(config, held(name))
 
 
 def test_a_large_matrix_changes_kernel_as_m_grows():
-    configs = [costs.best_config(held("rfa"), m, 16384, 8192, 132) for m in (1, 16, 128, 2048, 8192)]
-    assert list(map(type, configs)) == [DecodeConfig] * 2 + [PrefillConfig] * 2 + [type(None)]
-    assert configs[0].split_k == 1
+    *plans, beyond = (costs.best_plan(held("rfa"), m, 16384, 8192, 132) for m in (1, 16, 128, 1024, 8192))
+    assert [type(plan.config) for plan in plans] == [DecodeConfig] * 2 + [PrefillConfig] * 2
+    assert plans[0].config.split_k == 1 and beyond is None
+
+
+def test_a_last_wave_that_is_mostly_empty_goes_to_a_tail():
+    _, config, tail = costs.best_plan(held("int4"), 1024, 5120, 17408, 132)
+    assert 120 < math.prod(grid(config, 1024, tail.start)) <= 132 and tail.start % config.block_n == 0
+    assert not costs.best_plan(held("int4"), 1024, 4096, 17408, 132).tail
 
 
 @pytest.mark.parametrize(("name", "int8"), [("rfa", False), ("tcq3", True)])
 def test_the_warm_up_reaches_every_linear_config(name, int8):
     def configs(counts):
-        return {costs.best_config(weights, m, 3072, 1536, 132) for m in counts if m >= LEAST_TOKENS or not int8}
+        return {costs.best_plan(weights, m, 3072, 1536, 132) for m in counts if m >= LEAST_TOKENS or not int8}
 
     weights = held(name, int8)
     assert configs(token_counts(5000)) == configs(range(1, 5001)) > configs([1, 5000])
@@ -148,6 +168,23 @@ def test_each_config_is_right_and_repeatable(name, int8, rows, columns):
         rounded = rounded_inputs(get_scheme(name), x.float(), packed.balance[0]) if int8 else x
         assert relative_error(results[0], exact(rounded, weight, bias)) < TOLERANCE[x.dtype], config
         assert all(torch.equal(result, results[0]) for result in results) and outs[:, -1].isnan().all(), config
+
+
+@on_hopper
+@pytest.mark.parametrize(("name", "int8"), [("int4", False), ("fp8_block", False), ("tcq3", False), ("rfa_rot", True)])
+@pytest.mark.parametrize("split_k", [1, 3])
+def test_a_tail_neither_starts_before_the_inputs_nor_ends_before_the_rest(name, int8, split_k):
+    """The tail is much the shorter. Each result is the next input, so that a race would be passed on."""
+    (packed, (weight,)), weights = bank(get_scheme(name), 1, 2048, 2048, int8=int8), held(name, int8)
+    plan = Plan(weights, PrefillConfig(256, 8, 1), Tail(1920, PrefillConfig(64, 4, 2, split_k=split_k)))
+    states, bias = torch.randn(7, 300, 2048, device=DEVICE).bfloat16(), torch.randn(2048, device=DEVICE).bfloat16()
+    graph = captured([partial(launchers.linear, x, packed, out, bias, plan) for x, out in pairwise(states)])
+    for _ in range(20):
+        states[1:] = torch.nan
+        graph.replay()
+        for x, out in pairwise(states):
+            rounded = rounded_inputs(get_scheme(name), x.float(), packed.balance[0]) if int8 else x
+            assert relative_error(out, exact(rounded, weight, bias)) < TOLERANCE[x.dtype]
 
 
 @on_hopper

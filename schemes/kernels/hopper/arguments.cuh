@@ -10,6 +10,12 @@ struct Arguments {
     unsigned short* out;
     const int *experts, *slots, *pairs, *positions;
     const float* topk_weights;
-    int m, n, k, top_k;
+    int m, n, k, top_k, first_output;
     u32 table[6];
 };
+
+// A tail, which takes a GEMM's last outputs, starts beside the launch for the others, which has already waited.
+INLINE void wait_for_inputs(const Arguments& a) {
+    if (!a.first_output) pdl_wait();
+    pdl_launch_dependents();
+}

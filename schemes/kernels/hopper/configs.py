@@ -7,6 +7,8 @@ from .formats import BLOCK_K, Weights
 
 _MAX_TMA_STAGES = 4
 MAX_CLUSTER = 8
+PRODUCER_WARPS = 4
+_PRODUCER_REGISTERS = 32
 CLUSTER_SHARES = {1: 1.0, 2: 1.0, 3: 0.84, 4: 0.91, 8: 0.91}  # by a cluster's size: the SMs that such clusters can fill
 _SM_KIB = 228
 
@@ -25,7 +27,7 @@ def _sums_bytes(config: "Config") -> int:
 
 
 def _margins_bytes(config: "Config") -> int:
-    return _padded(10 * config.block_n + 8 * config.block_m, 16)
+    return _padded(10 * config.block_n + 8 * config.block_m + 8, 16)
 
 
 def _inbox_bytes(config: "Config") -> int:
@@ -102,9 +104,18 @@ class PrefillConfig(NamedTuple):
         """Of the weights. A tall tile's steps are long, and x needs the room."""
         return 2 if self.block_m >= 192 else 3
 
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """A thread's at the start, then a producer's and a consumer's. What is left lets the next prologue start."""
+        groups = self.warps_n * self.slices_k // 4
+        wanted = _PRODUCER_REGISTERS + groups * (self.lane_rows * self.block_m // 4 + 80 + 8 * self.lane_rows)
+        start = min(_padded(wanted // (groups + 1), 8), 512 // (self.blocks_per_sm * (groups + 1)) // 8 * 8)
+        consumer = min((start * (groups + 1) - _PRODUCER_REGISTERS) // groups // 8 * 8, 248)
+        return start, start * (groups + 1) - groups * consumer, consumer
+
     def memory(self, weights: Weights) -> Memory:
         """With as many TMA stages of x as fit beside the weights, and at least two."""
-        head = _padded(16 * _MAX_TMA_STAGES * self.slices_k + _margins_bytes(self), 1024)
+        head = _padded(16 * _MAX_TMA_STAGES * (self.slices_k + PRODUCER_WARPS) + _margins_bytes(self), 1024)
         steps = self.slices_k * self.stages * self.block_n * weights.row_bytes
         stage = self.slices_k * self.block_m * BLOCK_K * (1 if weights.int8 else 2)
         stages = max(2, min((shared_limit(self.blocks_per_sm) - head - steps) // stage, _MAX_TMA_STAGES))
@@ -113,6 +124,24 @@ class PrefillConfig(NamedTuple):
 
 
 Config = DecodeConfig | PrefillConfig
+
+
+class Tail(NamedTuple):
+    """A second launch for the outputs from `start` on, in smaller pieces, where a last wave would leave SMs idle."""
+
+    start: int
+    config: PrefillConfig
+
+
+class Plan(NamedTuple):
+    weights: Weights
+    config: Config
+    tail: Tail | None = None
+
+    @property
+    def offset(self) -> bool:
+        """Whether a trellis's values enter the MMA plus 128, which saves converting them."""
+        return self.weights.trellis and not self.config.wgmma
 
 
 def grid(config: Config, m: int, n: int) -> tuple[int, int, int]:

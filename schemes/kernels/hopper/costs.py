@@ -1,4 +1,4 @@
-"""A cost model that picks the CUDA kernels' configs. Its constants are microseconds, fitted to a sweep on an H100."""
+"""A cost model that picks the CUDA kernels' configs. Its constants are microseconds, from scripts/hopper_costs.py."""
 
 import math
 from collections.abc import Iterator
@@ -7,11 +7,24 @@ from typing import NamedTuple
 
 from schemes.kernels.configs import m_bucket
 
-from .configs import CLUSTER_SHARES, Config, DecodeConfig, PrefillConfig, fits, has_prologue, load, resident
+from .configs import (
+    CLUSTER_SHARES,
+    Config,
+    DecodeConfig,
+    Plan,
+    PrefillConfig,
+    Tail,
+    fits,
+    grid,
+    has_prologue,
+    load,
+    resident,
+)
 from .formats import BLOCK_K, Weights
 
-_MOST_DECODE_M = 128
+MOST_DECODE_M = 128
 _MOST_PREFILL_M = 4096  # Beyond that, dequantizing the matrix once costs less than a tenth.
+_LEAST_TAIL_GAIN = 1.03  # Idle SMs leave their power to the others, so a tail gains less than estimated.
 _HEIGHTS = 16, 32, 48, 64, 80, 96, 128, 160, 192, 256  # of a grouped GEMM's tiles
 _LEAST_GROUPED_TOKENS = 4  # Up to so many for the average expert, Triton's mma.sync is faster than wgmma.
 GATE_UP, DOWN = DecodeConfig(1, 2, 4, 2, True), DecodeConfig(1, 2, 2, 4, True)
@@ -33,6 +46,7 @@ class Rates(NamedTuple):
     rotating: float  # a warp's step, for each token that it rotates
     latency: float  # the share of a step that no other warp hides
     x_step: float  # for 100 tokens from L2
+    weight_step: float  # for a kilobyte from L2
     cluster: float
     cluster_tile: float  # for 10,000 outputs
     rotated_tile: float  # the same
@@ -53,6 +67,7 @@ class Work(NamedTuple):
     tokens: float  # in hundreds; those in int8 count half
     rotated_tokens: float
     outputs: float  # of a tile, in ten thousands
+    kilobytes: float  # of a tile's weights in a step
     split: bool
     trellis: bool
     prologue: bool
@@ -60,43 +75,46 @@ class Work(NamedTuple):
     megabytes: float
 
 
-DECODE_COSTS = {
-    DecodeConfig(1, 1, 4, 4, True): Cost(1.50, 0.132, 0.38),
-    DecodeConfig(1, 1, 8, 2, True): Cost(1.51, 0.149, 0.354),
-    DecodeConfig(1, 2, 2, 4, True): Cost(1.48, 0.16, 0.364),
-    DecodeConfig(1, 2, 4, 2, True): Cost(1.28, 0.177, 0.366),
-    DecodeConfig(1, 4, 4, 1, True): Cost(1.50, 0.172, 0.359),
-    DecodeConfig(8, 1, 4, 4): Cost(1.42, 0.207, 0.377),
-    DecodeConfig(8, 2, 2, 4): Cost(1.46, 0.169, 0.365),
-    DecodeConfig(8, 2, 4, 2): Cost(1.33, 0.197, 0.364),
-    DecodeConfig(8, 2, 4, 2, True): Cost(1.29, 0.141, 0.421),
-    DecodeConfig(8, 4, 2, 2, True): Cost(1.47, 0.161, 0.4),
-    DecodeConfig(16, 1, 4, 4): Cost(1.50, 0.31, 0.418),
-    DecodeConfig(16, 2, 2, 4): Cost(1.55, 0.218, 0.394),
-    DecodeConfig(16, 2, 4, 2): Cost(1.33, 0.253, 0.394),
-    DecodeConfig(16, 4, 2, 2, True): Cost(1.60, 0.127, 0.424),
-    DecodeConfig(32, 4, 3, 1): Cost(2.39, 0.209, 0.4),
+COSTS: dict[Config, Cost] = {
+    DecodeConfig(1, 1, 4, 4, True): Cost(1.484, 0.112, 0.369),
+    DecodeConfig(1, 1, 8, 2, True): Cost(1.53, 0.112, 0.358),
+    DecodeConfig(1, 2, 2, 4, True): Cost(1.46, 0.138, 0.373),
+    DecodeConfig(1, 2, 4, 2, True): Cost(1.36, 0.137, 0.38),
+    DecodeConfig(1, 4, 4, 1, True): Cost(1.558, 0.134, 0.376),
+    DecodeConfig(8, 1, 4, 4): Cost(1.471, 0.163, 0.388),
+    DecodeConfig(8, 2, 2, 4): Cost(1.588, 0.131, 0.379),
+    DecodeConfig(8, 2, 4, 2): Cost(1.541, 0.148, 0.369),
+    DecodeConfig(8, 2, 4, 2, True): Cost(1.429, 0.087, 0.448),
+    DecodeConfig(8, 4, 2, 2, True): Cost(1.552, 0.116, 0.419),
+    DecodeConfig(16, 1, 4, 4): Cost(1.813, 0.238, 0.424),
+    DecodeConfig(16, 2, 2, 4): Cost(1.747, 0.18, 0.406),
+    DecodeConfig(16, 2, 4, 2): Cost(1.49, 0.207, 0.411),
+    DecodeConfig(16, 4, 2, 2, True): Cost(1.679, 0.09, 0.457),
+    DecodeConfig(32, 4, 3, 1): Cost(2.525, 0.168, 0.423),
+    PrefillConfig(32, 4, 2, 2): Cost(2.003, 0.094, 0.393),
+    PrefillConfig(32, 4, 4, 1): Cost(2.412, 0.084, 0.373),
+    PrefillConfig(64, 4, 2, 1): Cost(2.261, 0.075, 0.355),
+    PrefillConfig(64, 4, 2, 2): Cost(2.348, 0.081, 0.479),
+    PrefillConfig(64, 4, 4, 1): Cost(2.713, 0.074, 0.462),
+    PrefillConfig(64, 8, 2, 1): Cost(3.106, 0.076, 0.397),
+    PrefillConfig(96, 4, 2, 1): Cost(2.583, 0.082, 0.609),
+    PrefillConfig(96, 8, 1, 1): Cost(2.946, 0.075, 0.396),
+    PrefillConfig(128, 4, 2, 1): Cost(2.971, 0.045, 0.524),
+    PrefillConfig(128, 8, 1, 1): Cost(3.388, 0.08, 0.402),
+    PrefillConfig(128, 12, 1, 1): Cost(4.24, 0.068, 0.469),
+    PrefillConfig(160, 8, 1, 1): Cost(3.391, 0.071, 0.488),
+    PrefillConfig(176, 8, 1, 1): Cost(3.566, 0.077, 0.555),
+    PrefillConfig(192, 4, 2, 1): Cost(3.544, 0.058, 1.137),
+    PrefillConfig(192, 8, 1, 1): Cost(3.546, 0.082, 0.759),
+    PrefillConfig(208, 8, 1, 1): Cost(3.714, 0.079, 0.811),
+    PrefillConfig(256, 4, 2, 1): Cost(4.203, 0.006, 0.567),
+    PrefillConfig(256, 8, 1, 1): Cost(4.503, 0.087, 0.629),
 }
-PREFILL_COSTS = {
-    PrefillConfig(16, 8, 2, 1): Cost(2.47, 0.126, 0.356),
-    PrefillConfig(32, 4, 2, 2): Cost(1.99, 0.147, 0.396),
-    PrefillConfig(32, 4, 4, 1): Cost(2.03, 0.143, 0.403),
-    PrefillConfig(64, 4, 2, 2): Cost(2.40, 0.13, 0.448),
-    PrefillConfig(64, 4, 4, 1): Cost(2.43, 0.131, 0.484),
-    PrefillConfig(64, 8, 2, 1): Cost(3.10, 0.106, 0.383),
-    PrefillConfig(128, 4, 2, 1): Cost(3.06, 0.115, 0.5),
-    PrefillConfig(128, 8, 1, 1): Cost(3.40, 0.105, 0.428),
-    PrefillConfig(128, 8, 1, 1, 4): Cost(5.40, 0.143, 0.5),
-    PrefillConfig(128, 12, 1, 1): Cost(4.17, 0.094, 0.5),
-    PrefillConfig(192, 8, 1, 1): Cost(3.78, 0.109, 0.5),
-    PrefillConfig(256, 4, 2, 1): Cost(4.68, 0.089, 0.451),
-    PrefillConfig(256, 8, 1, 1): Cost(5.27, 0.1, 0.5),
-}
-RATES = Rates(0.014, 0.075, 0.058, 0.353, 0.024, 0.928, 0.672, 0.393, 1.516, 0.891)
-# For each of `_dequantized_work`, in 16 bits and in int8.
-DEQUANTIZED_RATES = (
-    (3.071, 0.947, 0.289, 1.785, 1.131, 0.547, 0.158, 1.637),
-    (4.705, 0.595, 0.018, 0.0, 2.795, 0.673, 1.16, 0.0),
+RATES = Rates(0.017, 0.069, 0.063, 0.283, 0.199, 0.02, 0.344, 0.648, 0.398, 1.511, 1.024)
+# For each of `dequantized_work`, in 16 bits and in int8.
+DEQUANTIZED_RATES: tuple[tuple[float, ...], ...] = (
+    (3.22, 0.772, 0.458, 1.866, 1.237, 0.565, 0.078, 1.462),
+    (2.251, 0.473, 0.051, 0.216, 2.537, 0.881, 1.087, 2.251),
 )
 
 
@@ -107,10 +125,13 @@ def rounded_up(m: int) -> int:
 
 def candidates(weights: Weights) -> Iterator[Config]:
     """Without split-K."""
-    for config in () if weights.int8 else DECODE_COSTS:
-        if fits(config, weights) and (weights.rotated or not config.rotates or config.block_m == 1):
+    for config in COSTS:
+        if isinstance(config, PrefillConfig):
+            usable = resident(config, weights) == config.blocks_per_sm
+        else:
+            usable = not weights.int8 and (weights.rotated or not config.rotates or config.block_m == 1)
+        if usable and fits(config, weights):
             yield config
-    yield from (config for config in PREFILL_COSTS if resident(config, weights) == config.blocks_per_sm)
 
 
 def _instructions(weights: Weights, config: Config) -> float:
@@ -122,8 +143,9 @@ def _instructions(weights: Weights, config: Config) -> float:
     return count + 0.8 * weights.int8 + 0.4 * (isinstance(config, PrefillConfig) and not weights.needs_order)
 
 
-def _work(weights: Weights, config: Config, m: int, n: int, k: int, sms: int) -> Work:
+def work(weights: Weights, config: Config, m: int, n: int, k: int, sms: int) -> Work:
     blocks, prologue = load(config, m, n, sms), has_prologue(config, weights)
+    row_bytes = 16 * weights.format.bits + weights.scale_bytes
     return Work(
         blocks=blocks,
         waves=-(-blocks // resident(config, weights)),
@@ -135,21 +157,22 @@ def _work(weights: Weights, config: Config, m: int, n: int, k: int, sms: int) ->
         tokens=config.block_m / (200 if weights.int8 else 100),
         rotated_tokens=config.block_m / config.warps_n * (weights.rotated and not prologue),
         outputs=config.block_m * config.block_n / 1e4,
+        kilobytes=config.block_n * row_bytes / 1e3,
         split=config.split_k > 1,
         trellis=weights.trellis,
         prologue=prologue,
         inputs=m * k / 1e6,
-        megabytes=n * k * (16 * weights.format.bits + weights.scale_bytes) / BLOCK_K / 1e6,
+        megabytes=n * k * row_bytes / BLOCK_K / 1e6,
     )
 
 
-def _microseconds(cost: Cost, rates: Rates, work: Work) -> float:
+def microseconds(cost: Cost, rates: Rates, work: Work) -> float:
     row = rates.instruction * work.instructions + rates.mma * work.tokens
     step = cost.step + work.lane_rows * row + rates.rotating * work.rotated_tokens
     bounds = (
         work.steps * step * (work.blocks * work.warps / 4 + rates.latency * work.waves),  # An SM has four schedulers.
         work.megabytes * cost.megabyte,
-        work.blocks * work.steps * work.slices * work.tokens * rates.x_step,
+        work.blocks * work.steps * work.slices * (work.tokens * rates.x_step + work.kilobytes * rates.weight_step),
     )
     mainloop: float = sum(bound**4 for bound in bounds) ** 0.25  # A soft maximum: they overlap, but not fully.
     epilogue = work.blocks * work.outputs * (work.split * rates.cluster_tile + work.trellis * rates.rotated_tile)
@@ -157,33 +180,66 @@ def _microseconds(cost: Cost, rates: Rates, work: Work) -> float:
     return prologue + work.waves * cost.block + mainloop + work.split * rates.cluster + epilogue
 
 
-def _dequantized_work(weights: Weights, m: int, n: int, k: int, sms: int) -> tuple[float, ...]:
+def dequantized_work(weights: Weights, m: int, n: int, k: int, sms: int) -> tuple[float, ...]:
     """Of dequantizing the whole matrix, and of a plain GEMM in tiles of 128 x 128."""
     size, waves = n * k / 1e6, math.ceil(math.ceil(m / 128) * math.ceil(n / 128) / sms)
     return 1, size, size * weights.trellis, size * m / 1e3, waves * k / 1e3, m * n / 1e6, m * k / 1e6, weights.rotated
 
 
-def _estimates(weights: Weights, m: int, n: int, k: int, sms: int) -> Iterator[tuple[float, Config | None]]:
+def suitable(weights: Weights, m: int) -> Iterator[Config]:
+    """The candidates for so many tokens, with each split of K."""
     for base in candidates(weights):
-        if isinstance(base, DecodeConfig) and m > _MOST_DECODE_M:
-            continue
-        cost = DECODE_COSTS[base] if isinstance(base, DecodeConfig) else PREFILL_COSTS[base]
         block_m = min(m, 4) if base.block_m == 1 else base.block_m
         suits = m <= 4 if base.block_m == 1 else min(m // 8, 128) <= block_m < 2 * m
-        for config in (base._replace(block_m=block_m, split_k=split_k) for split_k in CLUSTER_SHARES if suits):
-            if fits(config, weights):
-                yield _microseconds(cost, RATES, _work(weights, config, m, n, k, sms)), config
-    if m > _MOST_DECODE_M:
-        terms = zip(DEQUANTIZED_RATES[weights.int8], _dequantized_work(weights, m, n, k, sms), strict=True)
-        yield sum(rate * amount for rate, amount in terms), None
+        if suits and (m <= MOST_DECODE_M or isinstance(base, PrefillConfig)):
+            splits = (base._replace(block_m=block_m, split_k=split_k) for split_k in CLUSTER_SHARES)
+            yield from (config for config in splits if fits(config, weights))
+
+
+def listed(config: Config) -> Config:
+    """The config under which its cost is listed."""
+    return config._replace(block_m=config.block_m if config.block_m >= 8 else 1, split_k=1)
+
+
+def estimate(weights: Weights, m: int, n: int, k: int, sms: int, config: Config | None) -> float:
+    """In microseconds. Without a config, the whole matrix is dequantized first."""
+    if config:
+        return microseconds(COSTS[listed(config)], RATES, work(weights, config, m, n, k, sms))
+    terms = zip(DEQUANTIZED_RATES[weights.int8], dequantized_work(weights, m, n, k, sms), strict=True)
+    return sum(rate * amount for rate, amount in terms)
+
+
+def _estimates(weights: Weights, m: int, n: int, k: int, sms: int) -> Iterator[tuple[float, Plan | None]]:
+    def without_prologue(config: Config, outputs: int) -> float:
+        own = work(weights, config, m, outputs, k, sms)._replace(prologue=False)
+        return microseconds(COSTS[listed(config)], RATES, own)
+
+    configs = list(suitable(weights, m))
+    yield from ((estimate(weights, m, n, k, sms, config), Plan(weights, config)) for config in configs)
+    if m > MOST_DECODE_M:
+        yield estimate(weights, m, n, k, sms, None), None
+    # Whole waves in a config that takes the least time for each output, and a tail in any.
+    tiles = [config for config in configs if isinstance(config, PrefillConfig)]
+    starts = {tile: _in_waves(weights, tile, m, n, sms) for tile in tiles if tile.split_k == 1}
+    rates = {tile: without_prologue(tile, start) / start for tile, start in starts.items() if 0 < start < n}
+    for main in sorted(rates, key=rates.__getitem__)[:2]:
+        rest, tail = min((without_prologue(tile, n - starts[main]), tile) for tile in tiles)
+        total = estimate(weights, m, starts[main], k, sms, main) + rest
+        yield total * _LEAST_TAIL_GAIN, Plan(weights, main, Tail(starts[main], tail))
+
+
+def _in_waves(weights: Weights, config: Config, m: int, n: int, sms: int) -> int:
+    """The most outputs that take no more than the GEMM's full waves."""
+    (across, _, down), wave = grid(config, m, n), sms * resident(config, weights)
+    return across * down // wave * wave // down * config.block_n
 
 
 @cache
-def _cheapest(weights: Weights, m: int, n: int, k: int, sms: int) -> Config | None:
-    return min(_estimates(weights, m, n, k, sms), key=lambda estimate: estimate[0])[1]
+def _cheapest(weights: Weights, m: int, n: int, k: int, sms: int) -> Plan | None:
+    return min(_estimates(weights, m, n, k, sms), key=lambda pair: pair[0])[1]
 
 
-def best_config(weights: Weights, m: int, n: int, k: int, sms: int) -> Config | None:
+def best_plan(weights: Weights, m: int, n: int, k: int, sms: int) -> Plan | None:
     """None if dequantizing the whole matrix first is cheaper."""
     return None if m > _MOST_PREFILL_M else _cheapest(weights, rounded_up(m), n, k, sms)
 
@@ -196,5 +252,5 @@ def grouped_config(weights: Weights, tokens: float) -> PrefillConfig | None:
     most = tokens + 2 * math.sqrt(tokens)
     block_m = next(height for height in _HEIGHTS if height * math.ceil(most / _HEIGHTS[-1]) >= most)
     # Blocks that share an SM hide each other's start and end.
-    tiles = (PrefillConfig(block_m, 4, 1, blocks, 4) for blocks, tallest in ((3, 80), (2, 128)) if block_m <= tallest)
+    tiles = (PrefillConfig(block_m, 4, 1, blocks, 4) for blocks, tallest in ((3, 48), (2, 128)) if block_m <= tallest)
     return next((tile for tile in tiles if resident(tile, weights) == tile.blocks_per_sm), PrefillConfig(block_m, 8, 1))

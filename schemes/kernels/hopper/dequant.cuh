@@ -142,15 +142,13 @@ class Share {
     }
 
   public:
-    // Takes the next step. The factors fit the rows to int8.
-    INLINE Share(WeightPipeline& weights, const float* factors = nullptr) {
-        const Step& step = weights.arrived();
+    // The step has that `number` along K. The factors fit the rows to int8.
+    INLINE Share(const Step& step, u32 k, int number, const float* factors = nullptr) {
 #pragma unroll
         for (int j = 0; j < LANE_ROWS; j++) {
             load_codes(step, j);
-            load_terms(step.scales[j][threadIdx.x % 32 / 4] + weights.scales_offset(j), j, INT8 ? factors[j] : 1.0f);
+            load_terms(step.scales[j][threadIdx.x % 32 / 4] + scales_offset(k, number, j), j, INT8 ? factors[j] : 1.0f);
         }
-        weights.release();
     }
 
     // What the lane gives of its j-th row to the step's i-th MMA: four 16-bit weights, or eight in int8.

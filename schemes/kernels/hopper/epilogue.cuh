@@ -11,6 +11,14 @@ constexpr int M_TILES = (BLOCK_M + 7) / 8, THREADS = 32 * WARPS_N * SLICES_K, BL
 typedef Sum Accumulators[LANE_ROWS / 2][4 * M_TILES];
 typedef float4 PartialSums[SLICES_K][BLOCK_M][QUADS + 1];
 
+// A block's first row of x, and its first output.
+struct Tile {
+    int row, output;
+};
+
+// Not the producers, if the block has any.
+INLINE void sync_consumers() { named_barrier_sync(0, THREADS); }
+
 INLINE void fence_operand(Accumulators& acc) {
 #pragma unroll
     for (int i = 0; i < 2 * LANE_ROWS * M_TILES; i++) fence_operand(acc[i / (4 * M_TILES)][i % (4 * M_TILES)]);
@@ -20,11 +28,18 @@ INLINE void fence_operand(Accumulators& acc) {
 struct Margins {
     float4 row_scales[QUADS], factors[QUADS];
     uint2 balances[QUADS];
+    Barrier delivered;  // the cluster's parts
     float token_scales[BLOCK_M];
     int pairs[BLOCK_M];
 
-    INLINE void fetch_outputs(const Arguments& a, long long matrix) {
-        const u32 quad = threadIdx.x, output = 4 * (blockIdx.x * QUADS + quad);
+    // Before the block arrives at the cluster's barrier.
+    INLINE void await_parts() {
+        if (threadIdx.x == 32) mbarrier_init(delivered, 1), fence_mbarrier_init();
+        __syncwarp();
+    }
+
+    INLINE void fetch_outputs(const Arguments& a, long long matrix, Tile tile) {
+        const u32 quad = threadIdx.x, output = tile.output + 4 * quad;
         const long long row = matrix * a.n + output;
         if (quad >= QUADS) return;
         cp_async<16>(row_scales + quad, a.row_scales + row, output < a.n);
@@ -51,9 +66,9 @@ INLINE void store_partial_sums(PartialSums& sums, const Accumulators& acc) {
 // Adds the parts up in a fixed order: the block's own, then the cluster's. Each block finishes some of the rows.
 // The cluster's blocks must have arrived at its barrier, each once its `inbox` is free.
 INLINE void epilogue(const Arguments& a, const Accumulators& acc, PartialSums& sums, float4* inbox,
-                     const Margins& margins, u32 rows, float factor) {
+                     Margins& margins, Tile tile, u32 rows, float factor) {
     const u32 rank = blockIdx.y, ranks = ROLE == grouped || ROLE == gate_up ? 1 : gridDim.y;
-    const u32 quad = threadIdx.x % QUADS, line = threadIdx.x / QUADS, output = 4 * (blockIdx.x * QUADS + quad);
+    const u32 quad = threadIdx.x % QUADS, line = threadIdx.x / QUADS, output = tile.output + 4 * quad;
     float4 bias = {};
     if (ROLE == linear && a.bias && output < a.n) {
         const unsigned short* own = a.bias + output;
@@ -61,9 +76,9 @@ INLINE void epilogue(const Arguments& a, const Accumulators& acc, PartialSums& s
     }
     cp_async_commit();
     cp_async_wait<0>();
-    __syncthreads();
+    sync_consumers();
     store_partial_sums(sums, acc);
-    __syncthreads();
+    sync_consumers();
 
     float4 row_scales = margins.row_scales[quad] * (VALUES == trellis ? factor / 8 : factor), inverse_balance;
     if (VALUES == trellis) {
@@ -89,30 +104,39 @@ INLINE void epilogue(const Arguments& a, const Accumulators& acc, PartialSums& s
     };
     const auto finish = [&](u32 row, float4 total) {
         const u32 held = min(row, BLOCK_M - 1);
-        const u32 out_row = ROLE == grouped ? margins.pairs[held] : blockIdx.z * BLOCK_M + row;
+        const u32 out_row = ROLE == grouped ? margins.pairs[held] : tile.row + row;
         const float4 v = (ROLE == down ? total : rotated(total)) * (INT8 ? margins.token_scales[held] : 1.0f) + bias;
-        uint2* place = (uint2*)(a.out + (size_t)out_row * (u32)a.n + output);
-        if (row < rows && output < a.n) *place = {pair_of(v.x, v.y), pair_of(v.z, v.w)};
+        unsigned short* place = a.out + (size_t)out_row * (u32)a.n + output;
+        store_if(row < rows && output < a.n, place, {pair_of(v.x, v.y), pair_of(v.z, v.w)});
     };
-    constexpr int UNROLL = BLOCK_M >= 4 * ROWS_AT_ONCE ? 4 : BLOCK_M > ROWS_AT_ONCE ? 2 : 1;
-    if (ranks == 1) {
-#pragma unroll UNROLL
-        for (u32 first = 0; first < rows; first += ROWS_AT_ONCE) finish(first + line, own_part(first + line));
-        return;
-    }
-    cluster_wait();
-    const u32 inverse = 65535 / ranks + 1;  // Exact for so few rows, and faster than dividing each.
-#pragma unroll UNROLL
-    for (u32 first = 0; first < rows; first += ROWS_AT_ONCE) {
-        const u32 row = first + line, group = (row * inverse >> 16) * ranks;
-        const float4 part = own_part(row);
-        if (row < rows) store_to_rank(inbox + (group + rank) * QUADS + quad, row - group, part);
-    }
-    cluster_arrive();
-    cluster_wait();
+    // Several rows a turn, and all their loads first.
+    constexpr int TURNS = (BLOCK_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE, UNROLL = TURNS >= 4 ? 4 : TURNS > 1 ? 2 : 1;
+    const auto for_own_parts = [&](auto use) {
 #pragma unroll 1
-    for (u32 first = 0; first + rank < rows; first += ROWS_AT_ONCE * ranks) {
-        const u32 group = first + line * ranks;
+        for (u32 first = 0; first < rows; first += UNROLL * ROWS_AT_ONCE) {
+            float4 parts[UNROLL];
+#pragma unroll
+            for (int i = 0; i < UNROLL; i++) parts[i] = own_part(first + i * ROWS_AT_ONCE + line);
+#pragma unroll
+            for (int i = 0; i < UNROLL; i++) use(first + i * ROWS_AT_ONCE + line, parts[i]);
+        }
+    };
+    if (ranks == 1) return for_own_parts(finish);
+
+    const u32 inverse = 65535 / ranks + 1;  // Exact for so few rows, and faster than dividing each.
+    const u32 own_rows = (rows + ranks - 1 - rank) * inverse >> 16;
+    const u32 bytes = own_rows * ranks * QUADS * sizeof(float4);
+    if (threadIdx.x == THREADS - 1) mbarrier_arrive_expecting(margins.delivered, bytes);
+    __syncwarp();
+    cluster_wait();
+    for_own_parts([&](u32 row, float4 part) {
+        const u32 group = (row * inverse >> 16) * ranks;
+        store_to_rank(inbox + (group + rank) * QUADS + quad, margins.delivered, row - group, part, row < rows);
+    });
+    mbarrier_wait(margins.delivered, 0);
+#pragma unroll 1
+    for (u32 first = 0; first < own_rows; first += ROWS_AT_ONCE) {
+        const u32 group = (first + line) * ranks;
         float4 total = {};
 #pragma unroll
         for (int part = 0; part < 8; part++) {

@@ -4,13 +4,15 @@
 
 #include "mainloop.cuh"
 
+struct Stages {
+    Chunk chunks[SLICES_K][2];
+    Step steps[WARPS_N * SLICES_K][STAGES];
+};
+
 // The cluster's parts of this block's results follow it.
 struct Memory {
     union {
-        struct {
-            Chunk chunks[SLICES_K][2];
-            Step steps[WARPS_N * SLICES_K][STAGES];
-        };
+        Stages stages;
         PartialSums sums;
     };
     Margins margins;
@@ -22,7 +24,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_decode
     // Through a shuffle, which tells the assembler that the whole warp agrees.
     const u32 thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0), slice = warp / WARPS_N;
     const u32 rank = blockIdx.y, ranks = gridDim.y;
-    if (ranks > 1) cluster_arrive_relaxed();
+    if (ranks > 1) memory.margins.await_parts(), cluster_arrive();
 
     // Weights never change, so loading them starts while the launch before still runs. For `down`, that launch is
     // `gate_up`, which has already waited for the router.
@@ -36,13 +38,14 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_decode
     const bool splits = ROLE == linear && ranks > 1;
     const int first = (splits ? all_steps * rank / ranks : 0) + slice,
               end = splits ? all_steps * (rank + 1) / ranks : all_steps;
-    const int panel = min(32 * (int)(blockIdx.x * WARPS_N + warp % WARPS_N), a.n - 32);
-    WeightPipeline weights(a, memory.steps[warp], matrix * a.n + panel, first, end);
-    memory.margins.fetch_outputs(a, matrix);
+    const Tile tile = {(int)blockIdx.z * BLOCK_M, (int)blockIdx.x * BLOCK_N};
+    const int panel = min(tile.output + 32 * (int)(warp % WARPS_N), a.n - 32);
+    WeightPipeline weights(a, memory.stages.steps[warp], matrix * a.n + panel, first, end);
+    memory.margins.fetch_outputs(a, matrix, tile);
 
-    const long long row = ROLE == linear ? blockIdx.z * BLOCK_M : ROLE == gate_up ? pair / a.top_k : 2 * pair;
+    const long long row = ROLE == linear ? tile.row : ROLE == gate_up ? pair / a.top_k : 2 * pair;
     const unsigned short* balance = a.balance + (ROLE == down ? matrix * a.k : 0);
-    const int rows = min(BLOCK_M, a.m - (int)blockIdx.z * BLOCK_M);
+    const int rows = min(BLOCK_M, a.m - tile.row);
     InputPipeline inputs(a.x + row * a.k, balance, a.k, rows, first, end);
     const Table lookup(a);
     const float topk_weight = ROLE == down && slot >= 0 ? __ldcg(a.topk_weights + pair) : 1.0f;
@@ -52,7 +55,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_decode
     inputs.fetch();
     Accumulators acc = {};
     const int steps = (end - first + SLICES_K - 1) / SLICES_K;
-    if constexpr (WGMMA) mainloop_wgmma(acc, lookup, weights, inputs, memory.chunks[slice], steps);
-    else mainloop_mma(acc, lookup, weights, inputs, memory.chunks[slice], steps);
-    epilogue(a, acc, memory.sums, (float4*)(&memory + 1), memory.margins, rows, SHRINK * topk_weight);
+    if constexpr (WGMMA) mainloop_wgmma(acc, lookup, weights, inputs, memory.stages.chunks[slice], steps);
+    else mainloop_mma(acc, lookup, weights, inputs, memory.stages.chunks[slice], steps);
+    epilogue(a, acc, memory.sums, (float4*)(&memory + 1), memory.margins, tile, rows, SHRINK * topk_weight);
 }

@@ -1,8 +1,9 @@
 // The GEMM for many tokens: out [M, N] = x [M, K] times the transposed weights [N, K]. A block has WARPS_N x SLICES_K
-// warps: each takes WARP_ROWS of N and every SLICES_K-th step along K, for BLOCK_M tokens, which TMA loads. The blocks
-// of a cluster split K further. In a grouped GEMM, x is sorted by expert, and each M tile has its own expert's weights.
+// consumer warps: each takes WARP_ROWS of N and every SLICES_K-th step along K, for BLOCK_M tokens. One more warpgroup
+// loads for them. The blocks of a cluster split K further. In a grouped GEMM, x is sorted by expert, and each M tile
+// has its own expert's weights.
 
-#include "tma.cuh"
+#include "producer.cuh"
 
 // A step's wgmmas are issued in PARTS, each while the next is dequantized.
 constexpr int PARTS = LANE_ROWS == 4 && !INT8 ? 4 : 2, PART_MMAS = (INT8 ? 4 : 8) / PARTS;
@@ -10,13 +11,10 @@ static_assert(BLOCK_M <= THREADS, "each token needs a thread to fetch its scale"
 
 // The cluster's parts of this block's results follow `sums`.
 struct Memory {
-    Barriers barriers[SLICES_K];
+    Rings rings;
     Margins margins;
     union alignas(1024) {
-        struct {
-            TmaStage x_stages[SLICES_K][TMA_STAGES];
-            Step steps[WARPS_N * SLICES_K][STAGES];
-        };
+        Stages stages;
         PartialSums sums;
     };
 };
@@ -48,67 +46,94 @@ struct Operands {
     }
 };
 
-INLINE void mainloop(Accumulators& acc, const Table& lookup, const float* factors, WeightPipeline& weights,
-                     TmaPipeline& tma, int steps) {
-    if (steps <= 0) return;
-    Share share(weights, factors);
+// A tall tile gains from keeping two parts under way, and int8 from reading its next codes early, if it has room.
+constexpr bool TWO_PARTS = BLOCK_M >= 160 && !INT8, EARLY = INT8 && LANE_ROWS == 2;
+
+INLINE void mainloop(const Arguments& a, Accumulators& acc, const float* factors, Memory& memory, u32 warp,
+                     Steps steps) {
+    int step = steps.first + warp / WARPS_N, last_stage = -1;
+    if (step >= steps.end) return;
+    const Table lookup(a);
+    Ring<STAGES> weights{memory.rings.weights[warp / SERVED]};
+    Ring<TMA_STAGES> x{memory.rings.x[warp / WARPS_N]};
+    const auto next_share = [&] {
+        weights.wait_until_full();
+        return Share(memory.stages.weights[warp / SERVED][weights.stage][warp % SERVED], a.k, step, factors);
+    };
+    const auto release_weights = [&] { __syncwarp(), mbarrier_arrive(weights.empty()), weights.advance(); };
+    Share share = next_share(), next = share;
+    release_weights();
     Operands operands(share, lookup, 0);
     fence_operand(acc);
 #pragma unroll 1
     do {
-        const u32 x_tile = wgmma_address(tma.arrived()[0][0]);
+        x.wait_until_full();
+        const u32 x_tile = wgmma_address(memory.stages.x[warp / WARPS_N][x.stage][0][0]);
+        step += SLICES_K;
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             operands.issue(acc, x_tile, part);
-            if (part == PARTS - 1) share = Share(weights, factors);
+            if (part == PARTS - 1 - EARLY) next = next_share();
+            if (TWO_PARTS) wgmma_wait<1>();
+            if (TWO_PARTS && part == 0) mbarrier_arrive(x.barriers.empty[last_stage], last_stage >= 0);
+            if (part == PARTS - 1) share = next;
             operands = Operands(share, lookup, (part + 1) % PARTS);
-            if (part == 0) tma.refill();
-            wgmma_wait<0>();  // The other warpgroups fill the gap. Keeping two parts under way was no faster.
+            if (part == PARTS - 1) release_weights();
+            if (!TWO_PARTS) wgmma_wait<0>();
         }
-        tma.release();
-    } while (--steps);
+        if (!TWO_PARTS) mbarrier_arrive(x.empty());
+        last_stage = x.stage, x.advance();
+    } while (step < steps.end);
+    wgmma_wait<0>();
     fence_operand(acc);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_prefill(
-    const __grid_constant__ Arguments a, const __grid_constant__ TensorMap x) {
+extern "C" __global__ __maxnreg__(REGISTERS) void gemm_prefill(const __grid_constant__ Arguments a,
+                                                               const __grid_constant__ TensorMap x) {
     Memory& memory = *(Memory*)shared;
     // Through a shuffle, which tells the assembler that the whole warp agrees.
-    const u32 thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0), slice = warp / WARPS_N;
-    const u32 rank = blockIdx.y, ranks = ROLE == linear ? gridDim.y : 1;
+    const u32 thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0);
+    const u32 rank = blockIdx.y, ranks = ROLE == linear ? gridDim.y : 1, all_steps = (a.k + BLOCK_K - 1) / BLOCK_K;
+    const Steps steps = {(int)(all_steps * rank / ranks), (int)(all_steps * (rank + 1) / ranks)};
+    Tile tile = {(int)blockIdx.z * BLOCK_M, a.first_output + (int)blockIdx.x * BLOCK_N};
 
     // The thread's token, or in a grouped GEMM its pair; else -1.
-    int slot = 0, first_row = blockIdx.z * BLOCK_M;
-    int pair = thread < BLOCK_M && first_row + thread < a.m ? first_row + thread : -1;
+    int slot = 0, pair = thread < BLOCK_M && tile.row + thread < a.m ? tile.row + thread : -1;
     if (ROLE == grouped) {  // The routes are older than the launch before this one, which sorted x by them.
-        const int expert = __ldcg(a.experts + blockIdx.z), first_pair = __ldcg(a.pairs + first_row);
-        pair = thread < BLOCK_M ? __ldcg(a.pairs + first_row + thread) : -1;
-        if (expert >= 0) first_row = __ldcg(a.positions + first_pair);
+        const int expert = __ldcg(a.experts + blockIdx.z), first_pair = __ldcg(a.pairs + tile.row);
+        pair = thread < BLOCK_M ? __ldcg(a.pairs + tile.row + thread) : -1;
+        if (expert >= 0) tile.row = __ldcg(a.positions + first_pair);
         slot = expert < 0 ? -1 : a.slots[expert];
         if (slot < 0) return pdl_wait();  // The next launch waits for this one only.
     }
-    const u32 all_steps = (a.k + BLOCK_K - 1) / BLOCK_K;
-    const int first = all_steps * rank / ranks + slice, end = all_steps * (rank + 1) / ranks;
-    const int output = WARP_ROWS * (blockIdx.x * WARPS_N + warp % WARPS_N);
-    const long long row = (long long)slot * a.n + min(output, a.n - WARP_ROWS);
-    WeightPipeline weights(a, memory.steps[warp], row, first, end);
-    TmaPipeline tma(x, memory.x_stages[slice], memory.barriers[slice], first_row, first, end);
-    memory.margins.fetch_outputs(a, slot);
+    if (warp >= THREADS / 32) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+        return produce(a, x, memory.stages, memory.rings, tile, slot, warp - THREADS / 32, steps);
+    }
+
+    const bool leads = thread % (32 * WARPS_N) == 0;
+    if (ranks > 1) memory.margins.await_parts();
+    if (leads) prepare_x(x, memory.rings.x[warp / WARPS_N]);
+    memory.margins.fetch_outputs(a, slot, tile);
+    const int output = min(tile.output + WARP_ROWS * (int)(warp % WARPS_N), a.n - WARP_ROWS);
+    const float* own_factors = a.int8_factors + (long long)slot * a.n + output + thread % 32 / 4 * LANE_ROWS;
     float factors[LANE_ROWS];
 #pragma unroll
-    for (int j = 0; j < LANE_ROWS; j++)
-        factors[j] = INT8 && VALUES != trellis ? a.int8_factors[row + thread % 32 / 4 * LANE_ROWS + j] : 1.0f;
-    const Table lookup(a);
-    const u32 rows = __syncthreads_count(pair >= 0);
-    pdl_wait();
-    pdl_launch_dependents();
-    tma.start();
+    for (int j = 0; j < LANE_ROWS; j++) factors[j] = INT8 && VALUES != trellis ? own_factors[j] : 1.0f;
+    wait_for_inputs(a);
+    if (leads) start_x(x, memory.stages, memory.rings, tile, warp / WARPS_N, steps);
     if (ROLE == grouped && pair >= 0) memory.margins.pairs[thread] = pair;
-    if (INT8 && pair >= 0)
-        memory.margins.token_scales[thread] = __ldcg(a.token_scales + (ROLE == grouped ? pair / a.top_k : pair));
+    const int token = ROLE == grouped ? pair / a.top_k : pair;
+    const float token_scale = INT8 && pair >= 0 ? __ldcg(a.token_scales + token) : 0;
+    __syncwarp();
+    const u32 rows = meet(pair >= 0);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
 
     Accumulators acc = {};
-    mainloop(acc, lookup, factors, weights, tma, (end - first + SLICES_K - 1) / SLICES_K);
-    if (ranks > 1) cp_async_wait<0>(), cluster_arrive();
-    epilogue(a, acc, memory.sums, (float4*)(&memory.sums + 1), memory.margins, rows, SHRINK);
+    mainloop(a, acc, factors, memory, warp, steps);
+    if (ranks > 1) cluster_arrive();
+    if (INT8 && pair >= 0) memory.margins.token_scales[thread] = token_scale;
+    epilogue(a, acc, memory.sums, (float4*)(&memory.sums + 1), memory.margins, tile, rows, SHRINK);
+    // The next launch waits for this one only, so a tail must not end before the launch beside it.
+    if (blockIdx.x + 1 == gridDim.x && blockIdx.z + 1 == gridDim.z) pdl_wait();
 }

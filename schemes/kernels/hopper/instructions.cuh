@@ -116,24 +116,80 @@ INLINE void named_barrier_sync(int barrier, int count) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
+// It also counts the threads that are `counted`.
+INLINE u32 named_barrier_count(int barrier, int count, bool counted) {
+    u32 result;
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.popc.u32 %0, %1, %2, p;}"
+                 : "=r"(result)
+                 : "r"(barrier), "r"(count), "r"((u32)counted)
+                 : "memory");
+    return result;
+}
+
 // --- Programmatic dependent launch (PDL).
 
 INLINE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INLINE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// --- Barriers in shared memory, which count arrivals and bytes.
+
+typedef unsigned long long Barrier;
+
+// All who use it must meet afterwards.
+INLINE void mbarrier_init(Barrier& barrier, u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+
+// Between that and meeting a cluster, or starting TMA.
+INLINE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Once for the warp.
+INLINE void mbarrier_arrive(Barrier& barrier, bool wanted = true) {
+    asm volatile("{.reg .pred one; elect.sync _|one, -1; setp.ne.and.u32 one, %1, 0, one;"
+                 "@one mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 :
+                 : "r"(shared_address(&barrier)), "r"((u32)wanted)
+                 : "memory");
+}
+
+INLINE void mbarrier_arrive_expecting(Barrier& barrier, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+                 : "memory");
+}
+
+// Once the thread's copies are done.
+INLINE void cp_async_arrive(Barrier& barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+INLINE void mbarrier_wait(const Barrier& barrier, u32 parity) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
+        :
+        : "r"(shared_address(&barrier)), "r"(parity)
+        : "memory");
+}
+
 // --- Blocks of one cluster.
 
-INLINE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-INLINE void store_to_rank(float4* place, int rank, float4 v) {
-    asm volatile(
-        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        "st.shared::cluster.v4.f32 [remote], {%2, %3, %4, %5};}" ::
-            "r"(shared_address(place)),
-        "r"(rank), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-        : "memory");
+// That block's barrier counts the bytes.
+INLINE void store_to_rank(float4* place, Barrier& barrier, int rank, float4 v, bool wanted) {
+    asm volatile("{.reg .b32 to, counter; .reg .pred p; setp.ne.u32 p, %7, 0;"
+                 "mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 counter, %1, %2;"
+                 "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [counter];}"
+                 :
+                 : "r"(shared_address(place)), "r"(shared_address(&barrier)), "r"(rank), "f"(v.x), "f"(v.y), "f"(v.z),
+                   "f"(v.w), "r"((u32)wanted));
+}
+
+// A branch would take the loads for `v` with it, and they would then wait for each other.
+INLINE void store_if(bool wanted, void* place, uint2 v) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}"
+                 :
+                 : "l"(place), "r"(v.x), "r"(v.y), "r"((u32)wanted));
 }
 
 // --- Tensor cores. The weights are the A operand, so an instruction's m is our N, and its n our M.

@@ -2,8 +2,7 @@
 
 import ctypes
 import os
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from schemes.kernels.moe import Activation, Experts, Gating, Inputs, Routes
 from schemes.kernels.repack import Packed
 
 from . import configs, costs, runtime
-from .configs import Config, PrefillConfig
+from .configs import Plan, PrefillConfig
 from .formats import BLOCK_K, Weights, definitions, weights_of
 
 _POINTERS = (
@@ -27,19 +26,9 @@ _MOST_M_TILES = 65535  # a grid's third axis
 class Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
-        *((name, ctypes.c_int) for name in ("m", "n", "k", "top_k")),
+        *((name, ctypes.c_int) for name in ("m", "n", "k", "top_k", "first_output")),
         ("table", ctypes.c_int * 6),
     )
-
-
-class Plan(NamedTuple):
-    weights: Weights
-    config: Config
-
-    @property
-    def offset(self) -> bool:
-        """Whether a trellis's values enter the MMA plus 128, which saves converting them."""
-        return self.weights.trellis and not self.config.wgmma
 
 
 @cache
@@ -56,8 +45,7 @@ def linear_plan(x: Tensor, packed: Packed, bias: Tensor | None = None, int8: boo
     """None if the layer is left to Triton."""
     if not (weights := _taken(x, packed, int8)) or (bias is not None and bias.dtype != x.dtype):
         return None
-    config = costs.best_config(weights, len(x), packed.out_features, packed.in_features, sm_count(x.device))
-    return Plan(weights, config) if config else None
+    return costs.best_plan(weights, len(x), packed.out_features, packed.in_features, sm_count(x.device))
 
 
 def grouped_plan(x: Tensor, packed: Packed, tokens: int, top_k: int, experts: int, int8: bool = False) -> Plan | None:
@@ -130,13 +118,14 @@ def _wgmma(block_m: int, dtype: torch.dtype, int8: bool) -> dict[str, object]:
 @cache
 def _kernel(plan: Plan, k: int, dtype: torch.dtype, role: str, activation: Activation) -> tuple[runtime.Kernel, int]:
     """With its bytes of shared memory."""
-    (weights, config), memory = plan, plan.config.memory(plan.weights)
+    (weights, config, _), memory = plan, plan.config.memory(plan.weights)
     defines = definitions(weights, k) | _wgmma(config.block_m, dtype, weights.int8)
     defines |= {"role": role, "offset": int(plan.offset), "shared_bytes": memory.declared}
     defines |= {name: int(getattr(config, name)) for name in (*config._fields[:4], "lane_rows", "stages", "wgmma")}
     if isinstance(config, PrefillConfig):
         name = "gemm_prefill"
         defines |= {"ordered": int(weights.needs_order or role == "grouped"), "tma_stages": memory.tma_stages}
+        defines |= dict(zip(("registers", "producer_registers", "consumer_registers"), config.registers, strict=True))
     else:
         name = "gemm_decode"
         defines |= {"ordered": 1, "rounds": config.rounds, "rotation": weights.rotation * config.rotates}
@@ -151,19 +140,27 @@ def gemm(
     role: str = "linear",
     activation: Activation = _NO_ACTIVATION,
     top_k: int = 0,
+    outputs: range | None = None,
     **others: Tensor | None,
 ) -> Tensor:
-    """x [M, K] to out [M, N]. The prefill kernel needs x rotated, and in order if the weights need that."""
-    (weights, config), (m, n) = plan, out.shape
-    arguments = _arguments(packed, {"x": x, "out": out, **others}, m, n, packed.in_features, top_k, weights.table)
+    """x [M, K] to out [M, N]. The prefill kernel needs x rotated, and in order if the weights need that.
+
+    `outputs` that start above 0 are a tail: the launch for those before them must come just before.
+    """
+    (weights, config, _), (m, n) = plan, out.shape
+    outputs = outputs or range(n)
+    sizes = m, n, packed.in_features, top_k, outputs.start
+    arguments = _arguments(packed, {"x": x, "out": out, **others}, *sizes, weights.table)
     tma = [runtime.tensor_map(x, config.block_m)] if isinstance(config, PrefillConfig) else []
     kernel, shared_bytes = _kernel(plan, packed.in_features, out.dtype, role, activation)
-    if role == "linear" and configs.has_prologue(config, weights):
-        # Launched beside a prologue, blocks crowd on the SMs that it leaves free. Unused shared memory stops that.
-        crowd = configs.load(config, m, n, sm_count(x.device)) + 1
-        shared_bytes = max(shared_bytes, configs.shared_limit(crowd) + 1024)
-    grid = configs.grid(config, m if (pairs := others.get("pairs")) is None else len(pairs), n)
-    runtime.launch(kernel, [arguments, *tma], x.device, grid, config.warps_n * config.slices_k, shared_bytes)
+    if role == "linear":
+        # Launched early, blocks crowd on the SMs that are free first. Unused shared memory stops that.
+        even = configs.load(config, m, len(outputs), sm_count(x.device))
+        most = min(even, config.blocks_per_sm) if configs.has_prologue(config, weights) else config.blocks_per_sm
+        shared_bytes = max(shared_bytes, configs.shared_limit(most + 1) + 1024)
+    grid = configs.grid(config, m if (pairs := others.get("pairs")) is None else len(pairs), len(outputs))
+    warps = config.warps_n * config.slices_k + len(tma) * configs.PRODUCER_WARPS
+    runtime.launch(kernel, [arguments, *tma], x.device, grid, warps, shared_bytes)
     return out
 
 
@@ -173,11 +170,15 @@ def int8_inputs(x: Tensor, packed: Packed) -> Inputs | None:
 
 
 def linear(x: Tensor, packed: Packed, out: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
-    (weights, config), inputs = plan, Inputs(x)
+    (weights, config, tail), inputs = plan, Inputs(x)
     if configs.has_prologue(config, weights):
         inputs = prologue(x, packed, weights, isinstance(config, PrefillConfig), plan.offset)
     bias = None if bias is None else bias.contiguous()
-    return gemm(inputs.x, packed, out, plan, bias=bias, token_scales=inputs.scales)
+    launch = partial(gemm, inputs.x, packed, out, bias=bias, token_scales=inputs.scales)
+    launch(Plan(weights, config), outputs=range(tail.start) if tail else None)
+    if tail:
+        launch(Plan(weights, tail.config), outputs=range(tail.start, out.shape[1]))
+    return out
 
 
 def grouped_gemm(
@@ -186,7 +187,7 @@ def grouped_gemm(
     """x has a row for each token, or with `gating` for each pair, and out for each pair."""
     inputs = prologue(x, packed, plan.weights, ordered=True, gating=gating, positions=routes.positions)
     others = {"slots": slots, "token_scales": inputs.scales, **routes._asdict()}
-    gemm(inputs.x, packed, out, plan, "grouped", _NO_ACTIVATION, len(out) // len(x), **others)
+    gemm(inputs.x, packed, out, plan, "grouped", _NO_ACTIVATION, len(out) // len(x), None, **others)
 
 
 def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: Experts) -> Tensor:
@@ -199,4 +200,4 @@ def routed_experts(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, experts: E
     plans = Plan(first, costs.GATE_UP), Plan(second, costs.DOWN._replace(split_k=top_k))
     gemm(x, gate_up, projected, plans[0], "gate_up", top_k=top_k, experts=topk_ids, slots=gate_up_slots)
     routing = {"experts": topk_ids, "slots": slots, "topk_weights": topk_weights}
-    return gemm(projected, down, out, plans[1], "down", experts.activation, top_k=0, **routing)
+    return gemm(projected, down, out, plans[1], "down", experts.activation, 0, None, **routing)

@@ -2,6 +2,39 @@
 
 #include "inputs.cuh"
 
+// A warp's steps, every SLICES_K-th from `step` to `end`. STAGES of them are always on their way.
+class WeightPipeline {
+    WeightLoader loader;
+    Step* const stages;
+    const u32 k;
+    const int end;
+    int step, stage = 0;
+
+    INLINE void start_loading(Step& to) {
+        if (step < end) loader.load(to, step);
+        cp_async_commit();
+        loader.advance(step), step += SLICES_K;
+    }
+
+  public:
+    INLINE WeightPipeline(const Arguments& a, Step* stages, long long first_row, int first, int end)
+        : loader(a, first_row, first), stages(stages), k(a.k), end(end), step(first) {
+#pragma unroll
+        for (int i = 0; i < STAGES; i++) start_loading(stages[i]);
+    }
+
+    INLINE Share next() {
+        cp_async_wait<STAGES - 1>();
+        __syncwarp();
+        Step& loaded = stages[stage];
+        const Share share(loaded, k, step - STAGES * SLICES_K);
+        stage = stage + 1 < STAGES ? stage + 1 : 0;
+        __syncwarp();
+        start_loading(loaded);
+        return share;
+    }
+};
+
 // Eight columns of a lane's four rows, by four columns and row.
 struct Dequantized {
     uint2 fours[2][4];
@@ -24,7 +57,7 @@ INLINE void mainloop_mma(Accumulators& acc, const Table& lookup, WeightPipeline&
         const uint4* line = chunks[buffer] + row * PIECES_IN_STEP;
 #pragma unroll 1
         for (int left = min(steps, ROUNDS); left; left--, line += BLOCK_M * PIECES_IN_STEP) {
-            const Share share(weights);
+            const Share share = weights.next();
 #pragma unroll
             for (int w = 0; w < 4; w++) {
                 const Dequantized d(share, lookup, w);
@@ -52,7 +85,7 @@ INLINE void mainloop_mma(Accumulators& acc, const Table& lookup, WeightPipeline&
 INLINE void mainloop_wgmma(Accumulators& acc, const Table& lookup, WeightPipeline& weights, InputPipeline& inputs,
                            Chunk* chunks, int steps) {
     if (steps <= 0) return;
-    Share share(weights);
+    Share share = weights.next();
     Dequantized d(share, lookup, 0);
     inputs.advance(chunks[0]);
     fence_operand(acc);
@@ -74,7 +107,7 @@ INLINE void mainloop_wgmma(Accumulators& acc, const Table& lookup, WeightPipelin
             }
             wgmma_commit();
             if (w == 1) inputs.advance(chunks[buffer]);
-            if (w == 3) share = Share(weights);
+            if (w == 3) share = weights.next();
             wgmma_wait<1>();
             d = Dequantized(share, lookup, (w + 1) % 4);
         }

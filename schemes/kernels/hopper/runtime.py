@@ -30,7 +30,7 @@ def has_compiler() -> bool:
     try:
         from cuda.bindings import nvrtc
 
-        return bool(nvrtc.nvrtcVersion()[1] >= 12)
+        return bool(nvrtc.nvrtcVersion()[1:] >= (12, 4))
     except (ImportError, RuntimeError, OSError):
         return False
 
@@ -44,7 +44,7 @@ def compiled(kernel: Kernel) -> tuple[bytes, str]:
     headers = {path.name.encode(): path.read_bytes() for path in folder.glob("*.cuh")}
     source = kernel.definitions.encode() + (folder / f"{kernel.name}.cu").read_bytes()
     program = _checked(nvrtc.nvrtcCreateProgram(source, b"kernel", len(headers), [*headers.values()], [*headers]))
-    flags = [b"-arch=sm_90a", b"-std=c++17", b"-w", b"--ptxas-options=-v"]
+    flags = [b"-arch=sm_90a", b"-std=c++17", b"-default-device", b"-w", b"--ptxas-options=-v"]
     try:
         failed = int(nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0])
         _checked(nvrtc.nvrtcGetProgramLog(program, log := bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))))

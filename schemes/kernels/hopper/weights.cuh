@@ -22,16 +22,13 @@ struct alignas(16) Step {
     }
 };
 
-// A warp's steps, every SLICES_K-th from `step` to `end`. STAGES of them are always on their way.
-class WeightPipeline {
+// Copies WARP_ROWS rows, in every SLICES_K-th step.
+class WeightLoader {
     static constexpr int ROW_COPIES = CODE_BYTES / CODE_ALIGNMENT, COPIES = PLANES * WARP_ROWS * ROW_COPIES;
     static constexpr bool HALF_SECTORS = IN_ORDER && VALUES != trellis;  // L1 keeps the other half for the next step.
 
-    Step* const stages;
     const u8 *codes, *scales;
     const u32 k;
-    const int end;
-    int step, stage = 0;
 
     // From one row to the next, and to a step, for something that has so many bytes a step.
     INLINE u32 pitch(int bytes) const { return PANELS ? 2 * bytes : k * bytes / BLOCK_K; }
@@ -54,59 +51,50 @@ class WeightPipeline {
         return (IN_ORDER ? line + line / 8 : line) * sizeof(Step::codes[0][0]) + copy % ROW_COPIES * CODE_ALIGNMENT;
     }
 
-    INLINE void start_loading(Step& to) {
-        const u32 lane = threadIdx.x % 32, left = PANELS ? BLOCK_K : k - step * BLOCK_K;
-        if (step < end) {
-#pragma unroll
-            for (int first = 0; first < COPIES; first += 32) {
-                if (first + 32 > COPIES && first + lane >= COPIES) break;
-                u8* place = (u8*)to.codes + target(lane) + target(first);
-                const bool inside = lane % ROW_COPIES * (BLOCK_K / ROW_COPIES) < left;
-                cp_async<CODE_ALIGNMENT, HALF_SECTORS>(place, codes + source(first), inside);
-            }
-#pragma unroll
-            for (int at = 0; at < SCALE_BYTES; at += SCALE_ALIGNMENT) {
-                if (lane >= WARP_ROWS) break;
-                u8* place = to.scales[lane % LANE_ROWS][lane / LANE_ROWS] + at;
-                const bool inside = at * GROUP < left * SCALE_SIZE;
-                if constexpr (SCALE_BYTES == 2) cp_async<4>(place, scales - (size_t)scales % 4, true);
-                else if constexpr (SCALE_ALIGNMENT == 1) *place = inside ? scales[at] : 0;
-                else if constexpr (SCALE_ALIGNMENT == 2) *(short*)place = inside ? *(const short*)(scales + at) : 0;
-                else cp_async<SCALE_ALIGNMENT>(place, scales + at, inside);
-            }
-        }
-        cp_async_commit();
-        const int ahead = steps_before(step % 2u + SLICES_K) - steps_before(step % 2u);
-        codes += ahead * CODE_BYTES, scales += ahead * SCALE_BYTES, step += SLICES_K;
-    }
+    // A row's place in its panel, if a warp can start within one.
+    static INLINE int within(u32 row) { return LANE_ROWS == 2 && PANELS && VALUES != trellis ? row % 32 : 0; }
 
   public:
-    INLINE WeightPipeline(const Arguments& a, Step* stages, long long first_row, int first, int end)
-        : stages(stages), k(a.k), end(end), step(first) {
-        const u32 lane = threadIdx.x % 32, within = LANE_ROWS == 2 && PANELS && VALUES != trellis ? first_row % 32 : 0;
-        const long long panel = first_row - within;
-        codes = a.codes + panel * (k / 8 * BITS) + within * pitch(CODE_BYTES) + source(lane);
-        scales = a.scales + panel * (k / GROUP * SCALE_SIZE) + (within + lane) * pitch(SCALE_BYTES);
+    INLINE WeightLoader(const Arguments& a, long long first_row, int step) : k(a.k) {
+        const u32 lane = threadIdx.x % 32, own = within(first_row);
+        const long long panel = first_row - own;
+        codes = a.codes + panel * (k / 8 * BITS) + own * pitch(CODE_BYTES) + source(lane);
+        scales = a.scales + panel * (k / GROUP * SCALE_SIZE) + (own + lane) * pitch(SCALE_BYTES);
         codes += steps_before(step) * CODE_BYTES, scales += steps_before(step) * SCALE_BYTES;
+    }
+
+    // The rows that lie `further` on than its own, which start at `output`.
+    INLINE void load(Step& to, int step, u32 output = 0, int further = 0) const {
+        const u32 lane = threadIdx.x % 32, left = PANELS ? BLOCK_K : k - step * BLOCK_K;
+        const int rows = within(output + further) - within(output), panels = further - rows;
+        const u8* codes = this->codes + (panels * (k / 8 * BITS) + rows * pitch(CODE_BYTES));
+        const u8* scales = this->scales + (panels * (k / GROUP * SCALE_SIZE) + rows * pitch(SCALE_BYTES));
 #pragma unroll
-        for (int i = 0; i < STAGES; i++) start_loading(stages[i]);
+        for (int first = 0; first < COPIES; first += 32) {
+            if (first + 32 > COPIES && first + lane >= COPIES) break;
+            u8* place = (u8*)to.codes + target(lane) + target(first);
+            const bool inside = lane % ROW_COPIES * (BLOCK_K / ROW_COPIES) < left;
+            cp_async<CODE_ALIGNMENT, HALF_SECTORS>(place, codes + source(first), inside);
+        }
+#pragma unroll
+        for (int at = 0; at < SCALE_BYTES; at += SCALE_ALIGNMENT) {
+            if (lane >= WARP_ROWS) break;
+            u8* place = to.scales[lane % LANE_ROWS][lane / LANE_ROWS] + at;
+            const bool inside = at * GROUP < left * SCALE_SIZE;
+            if constexpr (SCALE_BYTES == 2) cp_async<4>(place, scales - (size_t)scales % 4, true);
+            else if constexpr (SCALE_ALIGNMENT == 1) *place = inside ? scales[at] : 0;
+            else if constexpr (SCALE_ALIGNMENT == 2) *(short*)place = inside ? *(const short*)(scales + at) : 0;
+            else cp_async<SCALE_ALIGNMENT>(place, scales + at, inside);
+        }
     }
 
-    INLINE const Step& arrived() const {
-        cp_async_wait<STAGES - 1>();
-        __syncwarp();
-        return stages[stage];
-    }
-
-    // No copy is shorter than four bytes, so two bytes of scales arrive in either half of a word.
-    INLINE u32 scales_offset(int j) const {
-        return SCALE_BYTES == 2 ? (j * pitch(2) + 2 * (step - STAGES * SLICES_K)) % 4 : 0;
-    }
-
-    INLINE void release() {
-        Step& loaded = stages[stage];
-        stage = stage + 1 < STAGES ? stage + 1 : 0;
-        __syncwarp();
-        start_loading(loaded);
+    INLINE void advance(int step) {
+        const int ahead = steps_before(step % 2u + SLICES_K) - steps_before(step % 2u);
+        codes += ahead * CODE_BYTES, scales += ahead * SCALE_BYTES;
     }
 };
+
+// No copy is shorter than four bytes, so two bytes of scales arrive in either half of a word.
+INLINE u32 scales_offset(u32 k, int step, int j) {
+    return SCALE_BYTES == 2 ? ((PANELS ? 0 : j * k * 2 / BLOCK_K) + 2 * step) % 4 : 0;
+}
