@@ -42,11 +42,8 @@ SHAPES = {
 REAL_SIZES = [
     (n // tp, k) if cut == 0 else (n, k // tp) for own in SHAPES.values() for tp in (1, 4, 8) for n, k, cut in own
 ]
-TOKENS = {"large": (1, 16, 64, 2048), "experts": (1, 16, 128, 2048), "shapes": (1, 16, 64, 128, 256, 1024, 4096)}
-SAMPLES = {
-    "experts": ("rfi2", "tcq2", "tcq3", "tcq4", "int4", "rfa_rot", "rfi6"),
-    "shapes": ("tcq4", "rfa_rot", "int4"),
-}
+TOKENS = {"large": (1, 16, 64, 2048), "experts": (1, 16, 128, 2048), "shapes": (1, 16, 64, 128, 256, 600, 1024, 4096)}
+SAMPLES = {"experts": ("rfi2", "tcq2", "tcq3", "tcq4", "int4", "rfa_rot", "rfi6")}
 
 
 class Case(NamedTuple):
@@ -69,7 +66,7 @@ def _cases(part: str, schemes: Sequence[str]) -> list[Case]:
     sides = dict.fromkeys(names, TOKENS[part])
     many = tuple(count for count in TOKENS[part] if count >= LEAST_TOKENS)
     sides |= {name + INT8: many for name in names if not name.startswith(HUMMING) and takes_int8(get_scheme(name))}
-    if part == "large" and not schemes and find_spec("humming"):
+    if part != "experts" and not schemes and find_spec("humming"):
         sides |= {f"{HUMMING}uint{bits}": TOKENS[part] for bits in (2, 3, 4, 5, 6, 8)}
     sizes: Sequence[tuple[int, int] | None] = [LARGE if part == "large" else None]
     if part == "shapes":
@@ -149,7 +146,7 @@ def _summary(cases: list[Case]) -> Iterator[str]:
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(TOKENS)))
-@click.option("--scheme", "schemes", multiple=True, help="Or 'Humming uint4'. By default all for `large`, else a few.")
+@click.option("--scheme", "schemes", multiple=True, help="Or 'Humming uint4'. By default all, or a few for `experts`.")
 @click.option("--tune", is_flag=True, help="Run the tuner first, instead of using the heuristic.")
 @click.option("--jobs", default=cpu_count(), show_default=True, help="Processes that compile first, on 3 GB each.")
 def main(parts: tuple[str, ...], schemes: tuple[str, ...], tune: bool, jobs: int) -> None:

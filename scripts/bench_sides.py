@@ -1,7 +1,8 @@
 """What bench_kernels times: our kernels and their peers, each on more weights than the L2 cache holds."""
 
+import json
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -34,12 +35,19 @@ def _random(*shape: int) -> Tensor:
 
 def _humming(dtype: str, n: int, k: int) -> Callable[[Tensor], Tensor]:
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     settings = {"dtype": dtype, "group_size": 128}
     layer = HummingLayer(shape_n=n, shape_k=k, weight_config=settings, torch_dtype=torch.bfloat16).cuda()
     layer.load_from_unquantized(_random(n, k))
     layer.transform()
-    return layer
+
+    @cache
+    def config(tokens: int) -> str:
+        """Its own choice. Without it, Humming compiles dozens of kernels for each shape."""
+        return json.dumps(get_heuristics_config(layer.humming_config, tokens))
+
+    return lambda x: layer(x, tuning_config=config(len(x)))
 
 
 def linear_side(name: str, n: int, k: int) -> Side:
