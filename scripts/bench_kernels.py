@@ -22,7 +22,7 @@ from schemes import all_schemes, get_scheme
 from schemes.int8 import LEAST_TOKENS, takes_int8
 from schemes.kernels.configs import use_tuned
 
-from .bench_sides import BASELINE, EXPERT_SIZES, GPU, HUMMING, INT8, Side, expert_side, linear_side
+from .bench_sides import BASELINE, EXPERT_SIZES, GPU, HUMMING, INT8, Side, expert_side, linear_side, suits
 from .generated import EXPERTS, TOP
 
 LARGE = 16384, 8192
@@ -52,15 +52,6 @@ class Case(NamedTuple):
     tokens: tuple[int, ...]
 
 
-def _suits(name: str, size: tuple[int, int] | None) -> bool:
-    if size is None:
-        return True
-    if name.startswith(HUMMING):
-        return size[0] % 128 == size[1] % 128 == 0
-    scheme = get_scheme(name.removesuffix(INT8))
-    return size[0] % scheme.row_alignment == 0 and size[1] % scheme.column_alignment == 0
-
-
 def _cases(part: str, schemes: Sequence[str]) -> list[Case]:
     names = list(schemes or SAMPLES.get(part) or [scheme.name for scheme in all_schemes()])
     sides = dict.fromkeys(names, TOKENS[part])
@@ -71,7 +62,7 @@ def _cases(part: str, schemes: Sequence[str]) -> list[Case]:
     sizes: Sequence[tuple[int, int] | None] = [LARGE if part == "large" else None]
     if part == "shapes":
         sizes = list(dict.fromkeys(REAL_SIZES))
-    return [Case(name, size, tokens) for size in sizes for name, tokens in sides.items() if _suits(name, size)]
+    return [Case(name, size, tokens) for size in sizes for name, tokens in sides.items() if suits(name, size)]
 
 
 @lru_cache(maxsize=2)  # the baseline, and the side beside it

@@ -25,6 +25,15 @@ Calls = list[Callable[[], object]]
 Side = Callable[[int], Calls]  # from a number of tokens
 
 
+def suits(name: str, size: tuple[int, int] | None) -> bool:
+    if size is None:
+        return True
+    if name.startswith(HUMMING):
+        return size[0] % 128 == size[1] % 128 == 0
+    scheme = get_scheme(name.removesuffix(INT8))
+    return size[0] % scheme.row_alignment == 0 and size[1] % scheme.column_alignment == 0
+
+
 def _copies(n: int, k: int, bits: float) -> int:
     return min(128, max(2, int(CACHE_BYTES * 8 / (n * k * bits)) + 1))
 

@@ -30,7 +30,7 @@ from schemes.kernels.hopper.configs import Config, DecodeConfig, Plan, PrefillCo
 from schemes.kernels.hopper.formats import BLOCK_K, Weights, weights_of
 from schemes.kernels.ops import split_k_counters
 
-from .bench_sides import GPU, INT8, Calls
+from .bench_sides import GPU, INT8, Calls, suits
 from .compiling import prepared
 
 NAMES = ["tcq3", "tcq4", "rfi2", "rfi3", "rfi6", "rfa", "rfa_rot", "int4", "mxfp4_16", "fp8_block"]
@@ -62,7 +62,7 @@ def _worth_timing(config: Config, m: int, n: int, k: int) -> bool:
 
 def _sides(name: str, tokens: Sequence[int], n: int, k: int) -> Iterator[tuple[int, Config | None, Calls]]:
     scheme, weights, counters = get_scheme(name.removesuffix(INT8)), weights_named(name), split_k_counters(GPU)
-    if n % scheme.row_alignment or k % scheme.column_alignment:
+    if not suits(name, (n, k)):
         return
     matrices = matrices_in(random_packed(scheme, 12 if n * k < 4e7 else 4, n, k, GPU, weights.int8))
     for m in (m for m in tokens if m >= LEAST_TOKENS or not weights.int8):

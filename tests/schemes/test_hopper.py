@@ -15,7 +15,9 @@ from schemes.kernels.hopper.configs import DecodeConfig, Plan, PrefillConfig, Ta
 from schemes.kernels.hopper.formats import weights_of
 from schemes.kernels.moe import Activation, Experts, Gating, Routes
 from schemes.warmup import token_counts
+from scripts.bench_sides import INT8
 from scripts.compiling import prepared
+from scripts.hopper_costs import weights_named
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import ACTIVATIONS, DEVICE, TOLERANCE, Layer, bank, exact, linear
 
@@ -26,7 +28,7 @@ on_hopper = pytest.mark.skipif(not launchers.is_available(DEVICE), reason="needs
 
 
 def held(name, int8=False):
-    return weights_of(prepared(get_scheme(name), 1, 128, 256), torch.bfloat16, int8)
+    return weights_named(name + INT8 * int8)
 
 
 @pytest.fixture
@@ -114,7 +116,7 @@ def test_the_best_config_fits_and_splits_k_of_a_long_narrow_matrix(name, m):
 
 
 def test_a_large_matrix_changes_kernel_as_m_grows():
-    *plans, beyond = (costs.best_plan(held("rfa"), m, 16384, 8192, 132) for m in (1, 16, 128, 1024, 8192))
+    *plans, beyond = (costs.best_plan(held("rfa"), m, 16384, 8192, 132) for m in (1, 16, 128, 2048, 8192))
     assert [type(plan.config) for plan in plans] == [DecodeConfig] * 2 + [PrefillConfig] * 2
     assert plans[0].config.split_k == 1 and beyond is None
 

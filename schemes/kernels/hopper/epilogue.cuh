@@ -33,7 +33,7 @@ struct Margins {
     int pairs[BLOCK_M];
 
     // Before the block arrives at the cluster's barrier.
-    INLINE void await_parts() {
+    INLINE void init_delivered() {
         if (threadIdx.x == 32) mbarrier_init(delivered, 1), fence_mbarrier_init();
         __syncwarp();
     }

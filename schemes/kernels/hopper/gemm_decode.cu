@@ -24,7 +24,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void gemm_decode
     // Through a shuffle, which tells the assembler that the whole warp agrees.
     const u32 thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0), slice = warp / WARPS_N;
     const u32 rank = blockIdx.y, ranks = gridDim.y;
-    if (ranks > 1) memory.margins.await_parts(), cluster_arrive();
+    if (ranks > 1) memory.margins.init_delivered(), cluster_arrive();
 
     // Weights never change, so loading them starts while the launch before still runs. For `down`, that launch is
     // `gate_up`, which has already waited for the router.

@@ -112,7 +112,7 @@ extern "C" __global__ __maxnreg__(REGISTERS) void gemm_prefill(const __grid_cons
     }
 
     const bool leads = thread % (32 * WARPS_N) == 0;
-    if (ranks > 1) memory.margins.await_parts();
+    if (ranks > 1) memory.margins.init_delivered();
     if (leads) prepare_x(x, memory.rings.x[warp / WARPS_N]);
     memory.margins.fetch_outputs(a, slot, tile);
     const int output = min(tile.output + WARP_ROWS * (int)(warp % WARPS_N), a.n - WARP_ROWS);
