@@ -173,6 +173,22 @@ def test_each_config_is_right_and_repeatable(name, int8, rows, columns):
 
 
 @on_hopper
+@pytest.mark.parametrize(("name", "int8"), [("int8", False), ("rfa_rot", True)])
+@pytest.mark.parametrize(
+    "config", [PrefillConfig(256, 8, 1), PrefillConfig(64, 4, 2, split_k=3)], ids=["tall", "split"]
+)
+def test_tiles_of_any_height_ignore_what_shared_memory_held(name, int8, config):
+    (packed, (weight,)), plan = bank(get_scheme(name), 1, 256, 1024, int8=int8), Plan(held(name, int8), config)
+    spoiled = torch.full((132 * config.block_m, 1024), torch.nan, dtype=torch.bfloat16, device=DEVICE)
+    for m in (1, 5, 63, 64, 65, 255, 256, 257, 512, 600, 1031):
+        launchers.linear(spoiled, packed, spoiled.new_empty(len(spoiled), 256), None, plan)
+        x, out = torch.randn(m, 1024, device=DEVICE).bfloat16(), spoiled.new_full((m + 1, 256), torch.nan)
+        launchers.linear(x, packed, out[:-1], None, plan)
+        rounded = rounded_inputs(get_scheme(name), x.float(), packed.balance[0]) if int8 else x
+        assert relative_error(out[:-1], exact(rounded, weight)) < TOLERANCE[x.dtype] and out[-1].isnan().all(), m
+
+
+@on_hopper
 @pytest.mark.parametrize(("name", "int8"), [("int4", False), ("fp8_block", False), ("tcq3", False), ("rfa_rot", True)])
 @pytest.mark.parametrize("split_k", [1, 3])
 def test_a_tail_neither_starts_before_the_inputs_nor_ends_before_the_rest(name, int8, split_k):

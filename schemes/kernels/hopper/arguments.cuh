@@ -10,7 +10,7 @@ struct Arguments {
     unsigned short* out;
     const int *experts, *slots, *pairs, *positions;
     const float* topk_weights;
-    int m, n, k, top_k, first_output;
+    int m, n, k, top_k, first_output, height;
     u32 table[6];
 };
 

@@ -95,10 +95,10 @@ extern "C" __global__ __maxnreg__(REGISTERS) void gemm_prefill(const __grid_cons
     const u32 thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0);
     const u32 rank = blockIdx.y, ranks = ROLE == linear ? gridDim.y : 1, all_steps = (a.k + BLOCK_K - 1) / BLOCK_K;
     const Steps steps = {(int)(all_steps * rank / ranks), (int)(all_steps * (rank + 1) / ranks)};
-    Tile tile = {(int)blockIdx.z * BLOCK_M, a.first_output + (int)blockIdx.x * BLOCK_N};
+    Tile tile = {(int)blockIdx.z * a.height, a.first_output + (int)blockIdx.x * BLOCK_N};
 
     // The thread's token, or in a grouped GEMM its pair; else -1.
-    int slot = 0, pair = thread < BLOCK_M && tile.row + thread < a.m ? tile.row + thread : -1;
+    int slot = 0, pair = thread < a.height && tile.row + thread < a.m ? tile.row + thread : -1;
     if (ROLE == grouped) {  // The routes are older than the launch before this one, which sorted x by them.
         const int expert = __ldcg(a.experts + blockIdx.z), first_pair = __ldcg(a.pairs + tile.row);
         pair = thread < BLOCK_M ? __ldcg(a.pairs + tile.row + thread) : -1;
@@ -121,7 +121,7 @@ extern "C" __global__ __maxnreg__(REGISTERS) void gemm_prefill(const __grid_cons
 #pragma unroll
     for (int j = 0; j < LANE_ROWS; j++) factors[j] = INT8 && VALUES != trellis ? own_factors[j] : 1.0f;
     wait_for_inputs(a);
-    if (leads) start_x(x, memory.stages, memory.rings, tile, warp / WARPS_N, steps);
+    if (leads) start_x(a, x, memory.stages, memory.rings, tile, warp / WARPS_N, steps);
     if (ROLE == grouped && pair >= 0) memory.margins.pairs[thread] = pair;
     const int token = ROLE == grouped ? pair / a.top_k : pair;
     const float token_scale = INT8 && pair >= 0 ? __ldcg(a.token_scales + token) : 0;

@@ -26,7 +26,7 @@ _MOST_M_TILES = 65535  # a grid's third axis
 class Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _POINTERS),
-        *((name, ctypes.c_int) for name in ("m", "n", "k", "top_k", "first_output")),
+        *((name, ctypes.c_int) for name in ("m", "n", "k", "top_k", "first_output", "height")),
         ("table", ctypes.c_int * 6),
     )
 
@@ -149,16 +149,18 @@ def gemm(
     """
     (weights, config, _), (m, n) = plan, out.shape
     outputs = outputs or range(n)
-    sizes = m, n, packed.in_features, top_k, outputs.start
+    grid = configs.grid(config, m if (pairs := others.get("pairs")) is None else len(pairs), len(outputs))
+    # The tiles share the tokens evenly, since TMA is slow to fill in rows that lie outside x.
+    height = -(-m // grid[2]) if role == "linear" else config.block_m
+    sizes = m, n, packed.in_features, top_k, outputs.start, height
     arguments = _arguments(packed, {"x": x, "out": out, **others}, *sizes, weights.table)
-    tma = [runtime.tensor_map(x, config.block_m)] if isinstance(config, PrefillConfig) else []
+    tma = [runtime.tensor_map(x, height)] if isinstance(config, PrefillConfig) else []
     kernel, shared_bytes = _kernel(plan, packed.in_features, out.dtype, role, activation)
     if role == "linear":
         # Launched early, blocks crowd on the SMs that are free first. Unused shared memory stops that.
         even = configs.load(config, m, len(outputs), sm_count(x.device))
         most = min(even, config.blocks_per_sm) if configs.has_prologue(config, weights) else config.blocks_per_sm
         shared_bytes = max(shared_bytes, configs.shared_limit(most + 1) + 1024)
-    grid = configs.grid(config, m if (pairs := others.get("pairs")) is None else len(pairs), len(outputs))
     warps = config.warps_n * config.slices_k + len(tma) * configs.PRODUCER_WARPS
     runtime.launch(kernel, [arguments, *tma], x.device, grid, warps, shared_bytes)
     return out

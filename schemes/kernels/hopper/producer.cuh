@@ -31,9 +31,9 @@ struct Steps {
 // All warps meet once the rings are set up.
 INLINE u32 meet(bool counted = false) { return named_barrier_count(1, THREADS + 32 * PRODUCERS, counted); }
 
-// The barrier counts the bytes as they arrive.
-INLINE void tma_load(TmaStage& to, const TensorMap& map, int step, int row, Barrier& barrier) {
-    mbarrier_arrive_expecting(barrier, sizeof to);
+// The barrier counts the bytes as they arrive. Rows beyond the tile's height keep what they had, to no effect.
+INLINE void tma_load(const Arguments& a, TmaStage& to, const TensorMap& map, int step, int row, Barrier& barrier) {
+    mbarrier_arrive_expecting(barrier, a.height * LINES * sizeof to[0][0]);
 #pragma unroll
     for (int line = 0; line < LINES; line++) {
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -51,10 +51,11 @@ INLINE void prepare_x(const TensorMap& map, Barriers& ring) {
 }
 
 // The first round of x. A consumer thread of each slice starts it, while the producers are busy with the weights.
-INLINE void start_x(const TensorMap& map, Stages& stages, Rings& rings, Tile tile, u32 slice, Steps steps) {
+INLINE void start_x(const Arguments& a, const TensorMap& map, Stages& stages, Rings& rings, Tile tile, u32 slice,
+                    Steps steps) {
 #pragma unroll 1
     for (int i = 0, step = steps.first + slice; i < TMA_STAGES && step < steps.end; i++, step += SLICES_K)
-        tma_load(stages.x[slice][i], map, step, tile.row, rings.x[slice].full[i]);
+        tma_load(a, stages.x[slice][i], map, step, tile.row, rings.x[slice].full[i]);
 }
 
 // Consumers take their weights one step ahead, also at the end, where there are none.
@@ -88,7 +89,7 @@ INLINE void produce(const Arguments& a, const TensorMap& map, Stages& stages, Ri
         if (step >= steps.end && x_step >= steps.end) break;
         if (before == 0 && x_step < steps.end) {
             x.wait_until_empty();
-            if (lane == 0) tma_load(stages.x[slice][x.stage], map, x_step, tile.row, x.full());
+            if (lane == 0) tma_load(a, stages.x[slice][x.stage], map, x_step, tile.row, x.full());
             x.advance();
         }
     }
