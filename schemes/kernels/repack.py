@@ -20,8 +20,8 @@ from schemes.scheme import INPUT_VECTOR, OUTPUT_VECTOR, Scheme
 from schemes.transforms import BalancedHadamard, SignedHadamard
 
 PLAIN, TRELLIS = "plain", "trellis"
-# Rows and columns of a panel, whose codes, and whose scales, lie together in memory.
-PANEL_ROWS, PANEL_COLUMNS = 32, 256
+# A panel's codes, and its scales, lie together in memory. It has the most columns that divide the matrix's.
+PANEL_ROWS, _PANEL_COLUMNS = 32, (256, 128)
 _REPACKED_BYTES = 16 << 20  # at a time
 
 
@@ -130,8 +130,8 @@ def panel_count(format: KernelFormat, rows: int, columns: int) -> int:
     """Along K, or 0. With panels a GEMM reads long runs of memory, where rows would give it a few bytes of each."""
     if format.values == TRELLIS:
         return columns // math.gcd(columns, 128)
-    whole = rows % PANEL_ROWS == columns % PANEL_COLUMNS == 0 and format.group <= PANEL_COLUMNS
-    return columns // PANEL_COLUMNS if whole and format.values != PLAIN else 0
+    counts = (columns // width for width in _PANEL_COLUMNS if columns % width == 0 and format.group <= width)
+    return next(counts, 0) if rows % PANEL_ROWS == 0 and format.values != PLAIN else 0
 
 
 def _trellis_planes(packed: Tensor, bits: int, panels: int) -> Tensor:

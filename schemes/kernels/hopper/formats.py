@@ -76,6 +76,7 @@ def definitions(weights: Weights, k: int) -> dict[str, object]:
     planes = format.bits if weights.trellis else plane_count(format)
     scales = format.scales if format.scales in ("none", "e8m0", "e4m3") else str(weights.scale_dtype).split(".")[1]
     window, multiplier = format.table[:2] if weights.trellis else (8, 0)
+    panels = panel_count(format, PANEL_ROWS, k)
     return {
         "values": format.values,
         "bits": format.bits,
@@ -86,7 +87,7 @@ def definitions(weights: Weights, k: int) -> dict[str, object]:
         "group": format.group or BLOCK_K,
         "scale_size": size if format.group else 0,
         "int8": int(weights.int8),
-        "panels": int(k % BLOCK_K == 0 if weights.trellis else panel_count(format, PANEL_ROWS, k) > 0),
+        "panel_steps": panels and k // panels // BLOCK_K,
         "code_alignment": math.gcd(16, k * format.bits // planes // 8),
         "scale_alignment": math.gcd(weights.scale_bytes, k * weights.scale_bytes // BLOCK_K) or 4,
     }

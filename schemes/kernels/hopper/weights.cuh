@@ -9,6 +9,7 @@ enum Scales { scales_none, scales_int8, scales_float16, scales_bfloat16, scales_
 // The bytes are those of one row in one step, and for the codes in one plane.
 constexpr int BLOCK_K = 128, WARP_ROWS = 8 * LANE_ROWS, CODE_BYTES = 16 * BITS / PLANES,
               SCALE_BYTES = BLOCK_K / GROUP * SCALE_SIZE;
+constexpr bool PANELS = PANEL_STEPS > 0;
 
 // Lanes 4g to 4g + 3 work on the same LANE_ROWS neighbouring rows, of which the j-th lies at [j][g]. Rows of 16 bytes
 // stay in order instead, so that neighbouring lanes copy neighbours. The padding is against bank conflicts.
@@ -25,15 +26,17 @@ struct alignas(16) Step {
 // Copies WARP_ROWS rows, in every SLICES_K-th step.
 class WeightLoader {
     static constexpr int ROW_COPIES = CODE_BYTES / CODE_ALIGNMENT, COPIES = PLANES * WARP_ROWS * ROW_COPIES;
-    static constexpr bool HALF_SECTORS = IN_ORDER && VALUES != trellis;  // L1 keeps the other half for the next step.
+    // L1 keeps the other half for the next step.
+    static constexpr bool HALF_SECTORS = IN_ORDER && VALUES != trellis && PANEL_STEPS != 1;
 
     const u8 *codes, *scales;
     const u32 k;
 
     // From one row to the next, and to a step, for something that has so many bytes a step.
-    INLINE u32 pitch(int bytes) const { return PANELS ? 2 * bytes : k * bytes / BLOCK_K; }
+    INLINE u32 pitch(int bytes) const { return PANELS ? PANEL_STEPS * bytes : k * bytes / BLOCK_K; }
     static INLINE u32 steps_before(u32 step) {
-        return VALUES == trellis ? step * 16 * BITS : PANELS ? step / 2 * 64 + step % 2 : step;
+        if (VALUES == trellis) return step * 16 * BITS;
+        return PANEL_STEPS == 2 ? step / 2 * 64 + step % 2 : PANELS ? step * 32 : step;
     }
 
     // Of a step's copies, in memory and in a Step. Both add up over the bits of `copy`.
@@ -96,5 +99,5 @@ class WeightLoader {
 
 // No copy is shorter than four bytes, so two bytes of scales arrive in either half of a word.
 INLINE u32 scales_offset(u32 k, int step, int j) {
-    return SCALE_BYTES == 2 ? ((PANELS ? 0 : j * k * 2 / BLOCK_K) + 2 * step) % 4 : 0;
+    return SCALE_BYTES == 2 ? 2 * (PANEL_STEPS == 2 ? step : PANELS ? j : j * k / BLOCK_K + step) % 4 : 0;
 }
