@@ -19,7 +19,7 @@ import click
 import torch
 from torch import Tensor
 
-from quantizer.tuning.timing import CACHE_BYTES, captured, matrices_in, random_packed
+from quantizer.tuning.timing import CACHE_BYTES, captured, matrices_in, random_packed, replay_microseconds
 from schemes import get_scheme
 from schemes.int8 import LEAST_TOKENS
 from schemes.kernels import dispatch
@@ -40,7 +40,7 @@ SIZES = (
     *((5632, 4096), (2048, 5120), (5120, 2176), (4096, 11264), (14336, 4096), (2560, 4096), (5120, 6144)),
 )
 # Decode first: after a prefill GEMM the card lowers its clock.
-TOKENS = (1, 4, 8, 16, 32, 64, 128), (256, 384, 512, 1024, 2048, 4096)
+TOKENS = (1, 4, 8, 16, 32, 64, 96, 128), (256, 384, 512, 608, 1024, 2048, 4096)
 KINDS = {kind.__name__: kind for kind in (DecodeConfig, PrefillConfig)}
 Problem = tuple[Weights, int, int, int, int]  # with M, N, K and the SMs
 Times = dict[Problem, dict[Config | None, float]]  # None dequantizes the matrix first
@@ -75,13 +75,8 @@ def _sides(name: str, tokens: Sequence[int], n: int, k: int) -> Iterator[tuple[i
 
 
 def _cold_microseconds(graph: torch.cuda.CUDAGraph, filler: Tensor) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     filler.sum()  # Empties L2, and keeps the card busy while the graph is launched.
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1e3
+    return replay_microseconds(graph)
 
 
 def _sweep(number: int, meeting: Barrier, card: Lock, path: Path) -> None:

@@ -46,6 +46,16 @@ def captured(calls: Sequence[Callable[[], object]], pool: Any = None) -> torch.c
     return graph
 
 
+def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    """The device must still be busy, or launching the graph counts too."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
 def replayable(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
     """A function that runs all the calls and gives the microseconds of one."""
     if not torch.cuda.is_available():
@@ -60,13 +70,8 @@ def replayable(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
     graph = captured(calls)
 
     def replay() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # Keeps the device busy while the timed one is launched.
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / len(calls)
+        return replay_microseconds(graph) / len(calls)
 
     return replay
 
