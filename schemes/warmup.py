@@ -8,13 +8,13 @@ from torch import Tensor
 from .kernels.configs import LARGEST_BUCKET
 from .nn import QuantizedExperts, QuantizedLinear, banks_of
 
-_STEP = 64  # Beyond twice this, the choice of a kernel changes only at its multiples.
+_STEP = 32  # Beyond 128 tokens, the choice of a kernel changes only at its multiples.
 _done: set[object] = set()
 
 
 def token_counts(most: int) -> list[int]:
     """Between them they take every kernel that any count up to `most` does."""
-    counts = [*range(1, 2 * _STEP), *range(2 * _STEP, LARGEST_BUCKET + 2 * _STEP, _STEP)]
+    counts = [*range(1, 128), *range(128, LARGEST_BUCKET + 2 * _STEP, _STEP)]
     while counts[-1] < most:  # From there on, a choice holds for at least a tenth more tokens.
         counts.append(counts[-1] * 11 // 10)
     return sorted({min(count, most) for count in counts})

@@ -76,51 +76,51 @@ class Work(NamedTuple):
 
 
 COSTS: dict[Config, Cost] = {
-    DecodeConfig(1, 1, 4, 4, True): Cost(1.484, 0.112, 0.369),
-    DecodeConfig(1, 1, 8, 2, True): Cost(1.53, 0.112, 0.358),
-    DecodeConfig(1, 2, 2, 4, True): Cost(1.46, 0.138, 0.373),
-    DecodeConfig(1, 2, 4, 2, True): Cost(1.36, 0.137, 0.38),
-    DecodeConfig(1, 4, 4, 1, True): Cost(1.558, 0.134, 0.376),
-    DecodeConfig(8, 1, 4, 4): Cost(1.471, 0.163, 0.388),
-    DecodeConfig(8, 2, 2, 4): Cost(1.588, 0.131, 0.379),
-    DecodeConfig(8, 2, 4, 2): Cost(1.541, 0.148, 0.369),
-    DecodeConfig(8, 2, 4, 2, True): Cost(1.429, 0.087, 0.448),
-    DecodeConfig(8, 4, 2, 2, True): Cost(1.552, 0.116, 0.419),
-    DecodeConfig(16, 1, 4, 4): Cost(1.813, 0.238, 0.424),
-    DecodeConfig(16, 2, 2, 4): Cost(1.747, 0.18, 0.406),
-    DecodeConfig(16, 2, 4, 2): Cost(1.49, 0.207, 0.411),
-    DecodeConfig(16, 4, 2, 2, True): Cost(1.679, 0.09, 0.457),
-    DecodeConfig(32, 4, 3, 1): Cost(2.525, 0.168, 0.423),
-    PrefillConfig(32, 4, 2, 2): Cost(2.003, 0.094, 0.393),
-    PrefillConfig(32, 4, 4, 1): Cost(2.412, 0.084, 0.373),
-    PrefillConfig(64, 4, 2, 1): Cost(2.261, 0.075, 0.355),
-    PrefillConfig(64, 4, 2, 2): Cost(2.348, 0.081, 0.479),
-    PrefillConfig(64, 4, 4, 1): Cost(2.713, 0.074, 0.462),
-    PrefillConfig(64, 8, 2, 1): Cost(3.106, 0.076, 0.397),
-    PrefillConfig(96, 4, 2, 1): Cost(2.583, 0.082, 0.609),
-    PrefillConfig(96, 8, 1, 1): Cost(2.946, 0.075, 0.396),
-    PrefillConfig(128, 4, 2, 1): Cost(2.971, 0.045, 0.524),
-    PrefillConfig(128, 8, 1, 1): Cost(3.388, 0.08, 0.402),
-    PrefillConfig(128, 12, 1, 1): Cost(4.24, 0.068, 0.469),
-    PrefillConfig(160, 8, 1, 1): Cost(3.391, 0.071, 0.488),
-    PrefillConfig(176, 8, 1, 1): Cost(3.566, 0.077, 0.555),
-    PrefillConfig(192, 4, 2, 1): Cost(3.544, 0.058, 1.137),
-    PrefillConfig(192, 8, 1, 1): Cost(3.546, 0.082, 0.759),
-    PrefillConfig(208, 8, 1, 1): Cost(3.714, 0.079, 0.811),
-    PrefillConfig(256, 4, 2, 1): Cost(4.203, 0.006, 0.567),
-    PrefillConfig(256, 8, 1, 1): Cost(4.503, 0.087, 0.629),
+    DecodeConfig(1, 1, 4, 4, True): Cost(1.414, 0.101, 0.37),
+    DecodeConfig(1, 1, 8, 2, True): Cost(1.467, 0.106, 0.359),
+    DecodeConfig(1, 2, 2, 4, True): Cost(1.39, 0.125, 0.371),
+    DecodeConfig(1, 2, 4, 2, True): Cost(1.278, 0.129, 0.377),
+    DecodeConfig(1, 4, 4, 1, True): Cost(1.446, 0.129, 0.372),
+    DecodeConfig(8, 1, 4, 4): Cost(1.354, 0.155, 0.389),
+    DecodeConfig(8, 2, 2, 4): Cost(1.46, 0.124, 0.373),
+    DecodeConfig(8, 2, 4, 2): Cost(1.3, 0.149, 0.372),
+    DecodeConfig(8, 2, 4, 2, True): Cost(1.397, 0.071, 0.46),
+    DecodeConfig(8, 4, 2, 2, True): Cost(1.54, 0.098, 0.424),
+    DecodeConfig(16, 1, 4, 4): Cost(1.53, 0.25, 0.434),
+    DecodeConfig(16, 2, 2, 4): Cost(1.575, 0.178, 0.403),
+    DecodeConfig(16, 2, 4, 2): Cost(1.355, 0.203, 0.406),
+    DecodeConfig(16, 4, 2, 2, True): Cost(1.694, 0.069, 0.467),
+    DecodeConfig(32, 4, 3, 1): Cost(2.413, 0.16, 0.417),
+    PrefillConfig(32, 4, 2, 2): Cost(1.924, 0.091, 0.393),
+    PrefillConfig(32, 4, 4, 1): Cost(2.246, 0.084, 0.377),
+    PrefillConfig(64, 4, 2, 1): Cost(2.296, 0.069, 0.363),
+    PrefillConfig(64, 4, 2, 2): Cost(2.321, 0.078, 0.473),
+    PrefillConfig(64, 4, 4, 1): Cost(2.686, 0.07, 0.472),
+    PrefillConfig(64, 8, 2, 1): Cost(3.063, 0.07, 0.392),
+    PrefillConfig(96, 4, 2, 1): Cost(2.473, 0.063, 0.345),
+    PrefillConfig(96, 8, 1, 1): Cost(2.888, 0.07, 0.34),
+    PrefillConfig(128, 4, 2, 1): Cost(2.876, 0.054, 0.474),
+    PrefillConfig(128, 8, 1, 1): Cost(3.329, 0.078, 0.378),
+    PrefillConfig(128, 12, 1, 1): Cost(4.273, 0.066, 0.439),
+    PrefillConfig(160, 8, 1, 1): Cost(3.395, 0.07, 0.355),
+    PrefillConfig(176, 8, 1, 1): Cost(3.513, 0.075, 0.332),
+    PrefillConfig(192, 4, 2, 1): Cost(3.306, 0.045, 0.322),
+    PrefillConfig(192, 8, 1, 1): Cost(3.606, 0.08, 0.384),
+    PrefillConfig(208, 8, 1, 1): Cost(3.699, 0.083, 0.198),
+    PrefillConfig(256, 4, 2, 1): Cost(4.156, 0.018, 0.594),
+    PrefillConfig(256, 8, 1, 1): Cost(4.347, 0.091, 0.681),
 }
-RATES = Rates(0.017, 0.069, 0.063, 0.283, 0.199, 0.02, 0.344, 0.648, 0.398, 1.511, 1.024)
+RATES = Rates(0.017, 0.069, 0.063, 0.308, 0.166, 0.022, 0.433, 0.466, 0.332, 1.49, 1.105)
 # For each of `dequantized_work`, in 16 bits and in int8.
 DEQUANTIZED_RATES: tuple[tuple[float, ...], ...] = (
-    (3.22, 0.772, 0.458, 1.866, 1.237, 0.565, 0.078, 1.462),
-    (2.251, 0.473, 0.051, 0.216, 2.537, 0.881, 1.087, 2.251),
+    (3.322, 0.767, 0.446, 1.926, 1.272, 0.542, 0.045, 1.411),
+    (2.256, 0.473, 0.06, 0.303, 2.373, 0.863, 1.112, 2.256),
 )
 
 
 def rounded_up(m: int) -> int:
     """So that a warm-up with few numbers of tokens meets every config."""
-    return m_bucket(m) if m <= 128 else m + -m % 64
+    return m_bucket(m) if m <= 64 else m + -m % 32
 
 
 def candidates(weights: Weights) -> Iterator[Config]:
