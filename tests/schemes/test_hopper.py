@@ -219,6 +219,15 @@ def test_linear_layers_go_through_them(name, ragged, launches):
 
 
 @on_hopper
+@pytest.mark.parametrize("name", NAMES)
+def test_panels_of_one_step(name):
+    (packed, (weight,)), x = bank(get_scheme(name), 1, 384, 1408), torch.randn(3, 1408, device=DEVICE).bfloat16()
+    for config in (DecodeConfig(8, 2, 2, 4, split_k=2), PrefillConfig(64, 4, 2), PrefillConfig(32, 4, 1, 2, 4)):
+        found = launchers.linear(x, packed, x.new_empty(3, 384), None, Plan(held(name), config))
+        assert relative_error(found, exact(x, weight)) < TOLERANCE[x.dtype], config
+
+
+@on_hopper
 @pytest.mark.parametrize("name", ["rfa", "rfa_rot", "mxfp4_16", "mxfp4", "nvfp4", "rfi4"])
 @pytest.mark.parametrize(("dtype", "columns"), [(torch.bfloat16, 160), (torch.float16, 1024)], ids=str)
 def test_a_wide_layer_goes_through_both_kernels(name, dtype, columns, launches):

@@ -86,12 +86,22 @@ def test_a_dequantized_gemm_rotates_the_smaller_operand(name, rows, monkeypatch)
 
 
 @pytest.mark.parametrize("name", sampled([s.name for s in all_schemes() if not s.output_transform], "rfa", "rfi3"))
-def test_matrices_in_panels(name):
-    packed, weights = bank(get_scheme(name), 2, 96, 768, shared_balance=False)
+@pytest.mark.parametrize(("width", "inner"), [(768, 256), (384, 128)], ids=["wide", "narrow"])
+def test_matrices_in_panels(name, width, inner):
+    packed, weights = bank(get_scheme(name), 2, 96, width, shared_balance=False)
     assert relative_error(dequantized(packed, HALF), weights) < TOLERANCE[HALF]
-    layer = Layer([name] * 2, HALF, width=768, inner=256)
+    layer = Layer([name] * 2, HALF, width=width, inner=inner)
     for tokens in (1, 40):
         layer.check(layer(*(inputs := layer.inputs(tokens))), *inputs)
+
+
+@pytest.mark.parametrize("name", ["int4_g128", "rfi3", "fp8_channel"])
+@pytest.mark.parametrize("columns", [160, 384, 512])
+def test_rows_are_looked_up_in_any_layout(name, columns):
+    scheme, ids = get_scheme(name), torch.tensor([95, 0, 33, 33, 31], device=DEVICE)
+    packed, (weight,) = bank(scheme, 1, 96, rounded_up(columns, scheme, axes=(1,)))
+    found = ops.rows(ids, packed.tensors(), packed.scheme, packed.in_features, torch.float32)
+    assert relative_error(found, weight[ids]) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize(
