@@ -46,6 +46,7 @@ def compile_instead(card: Architecture, on_compiled: Callable[[str, dict[str, An
         has_pdl=lambda _: not card.is_amd and target.arch >= 90, has_wgmma=lambda _: target.arch == 90
     )
     configs.config_for.cache_clear()
+    configs.gemv_config.cache_clear()
 
 
 def prepared(scheme: Scheme | None, count: int, rows: int, columns: int, int8: bool = False) -> Packed:

@@ -19,6 +19,10 @@ class Architecture(NamedTuple):
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        return self.name in ("sm100", "sm103")
+
     def stock_schemes(self, layout: str) -> tuple[str, ...]:
         """Those that stock vLLM runs without emulation. On NVIDIA's cards, Marlin decodes what the card lacks."""
         fp8 = _FP8 if self.fp8 or not self.is_amd else ()

@@ -1,4 +1,4 @@
-"""The Triton GEMM's tile sizes: tuned ones where the model's folder has them, else a heuristic."""
+"""The Triton kernels' tile sizes: tuned ones where the model's folder has them, else a heuristic."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
@@ -116,6 +116,23 @@ def _within(card: Architecture, config: GemmConfig, format: KernelFormat) -> Gem
     if card.is_amd or card.shared_memory >= _LARGEST_TILE_BYTES or config.block_n < 128:
         return config
     return config._replace(block_k=128, block_n=64 if config.block_m > 16 and format.bits > 4 else 128)
+
+
+@cache
+def gemv_config(problem: Problem, rotated: bool, device: torch.device, dtype: torch.dtype) -> GemmConfig | None:
+    """For one token, or None if that is left to the GEMM. A program has room for `block_m` K steps."""
+    card, sms, config = architecture(device), sm_count(device), _default(problem, device, dtype)
+    if card.is_amd or dtype.itemsize != 2:
+        return None
+    if config.block_m * config.block_k * config.split_k < problem.k and rotated and config.block_k == 256:
+        # Twice the split pays where it saves a prologue, and where two programs on each SM make one wave.
+        config = config._replace(block_n=256, split_k=2 * config.split_k, warps=8)
+        one_wave = 1.5 * sms < _tiles(problem, config.block_m, config.block_n) * config.split_k <= 2 * sms
+        if not one_wave or problem.format.bits > 6 or card.shared_memory < _LARGEST_TILE_BYTES:
+            return None
+    # In tensor memory, where a warpgroup's sums would lie, a step cannot cheaply keep only its own.
+    cheap = config.warps < 4 or not card.has_tensor_memory
+    return config if cheap and config.block_m * config.block_k * config.split_k >= problem.k else None
 
 
 def int8_config(m: int, n: int, device: torch.device) -> GemmConfig:

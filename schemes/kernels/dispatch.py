@@ -7,7 +7,7 @@ from torch import Tensor
 
 from schemes.int8 import LEAST_EXPERT_TOKENS, LEAST_TOKENS
 
-from .configs import GemmConfig, Problem, config_for, m_bucket
+from .configs import GemmConfig, Problem, config_for, gemv_config, m_bucket
 from .hopper import launchers as hopper
 from .moe import Experts, Gating
 from .repack import Packed
@@ -26,11 +26,14 @@ def expert_problem(packed: Packed, topk_ids: Tensor, experts: int) -> Problem:
 def linear(
     x: Tensor, packed: Packed, bias: Tensor | None, counters: Tensor, config: GemmConfig | None = None
 ) -> Tensor:
-    """A `config` forces Triton's kernels."""
+    """A `config` forces Triton's GEMM."""
     int8, out = packed.int8_factors.numel() > 0 and len(x) >= LEAST_TOKENS, x.new_empty(len(x), packed.out_features)
     if config is None and (plan := hopper.linear_plan(x, packed, bias, int8)):
         return hopper.linear(x, packed, out, bias, plan)
-    config = config or config_for(linear_problem(packed, len(x)), x.device, torch.int8 if int8 else x.dtype)
+    problem = linear_problem(packed, len(x))
+    if config is None and len(x) == 1 and (own := gemv_config(problem, packed.rotated, x.device, x.dtype)):
+        return triton.gemv(x, packed, out, own, bias, counters)
+    config = config or config_for(problem, x.device, torch.int8 if int8 else x.dtype)
     if config.block_m:
         return triton.gemm(x, packed, out, config, bias, counters, int8=int8)
     if int8:

@@ -14,6 +14,7 @@ from schemes.encoding import Statistics, encode
 from schemes.hadamard.gpu import rotate_
 from schemes.kernels import dispatch, repack
 from schemes.kernels.architectures import ARCHITECTURES
+from schemes.kernels.configs import GemmConfig
 from schemes.kernels.moe import Activation, Experts
 from schemes.kernels.ops import split_k_counters
 from scripts.compiling import compile_instead, prepared
@@ -29,7 +30,7 @@ def on_compiled(name, values, binary):
     compiled[name] += 1
     if "Choice" in values:  # It is used as an index afterwards.
         values["Choice"].zero_()
-    if name.endswith("gemm_kernel") and getattr(values["X"], "dtype", None) != torch.float32:
+    if name.endswith(("gemm_kernel", "gemv_kernel")) and getattr(values["X"], "dtype", None) != torch.float32:
         assert re.search("v_wmma|v_mfma|mma", binary.asm.get("amdgcn") or binary.asm["ptx"]), constants
 
 
@@ -49,13 +50,16 @@ def experts(scheme, tokens, activation, int8=False):
 
 compile_instead(CARD, on_compiled)
 for scheme in {repack.format_of(repack.scheme_key(s)): s for s in all_schemes() if s.name not in ALIKE}.values():
-    # 16 and 128 rows take the widest and the tallest tiles. On AMD's cards only their height varies.
-    for rows in (128, 2048) if CARD.is_amd else (16, 128, 2048):
+    # 16 and 128 rows take the widest and the tallest tiles. AMD's cards have no GEMV, and only the height varies.
+    for rows in (128, 2048) if CARD.is_amd else (1, 16, 128, 2048):
         linear(scheme, rows, torch.bfloat16)
 # The rest does not depend on the format's decoder, or on its search's constants.
 rotated = get_scheme("rfa_rot")
 for rows, dtype in ((16, torch.float16), (1, torch.bfloat16), (1, torch.float32)):
     linear(rotated, rows, dtype)
+for scheme in (rotated, get_scheme("tcq4")):  # Also for the cards that leave one token to the GEMM.
+    x, config = torch.zeros(1, 1024).bfloat16(), GemmConfig(16, 64, 128, 2, 2, 2)
+    dispatch.triton.gemv(x, prepared(scheme, 1, 192, 1024), x[:, :192], config, None, split_k_counters(x.device))
 for scheme, tokens in ((None, 1), (rotated, 1024)):
     experts(scheme, tokens, Activation())
 for scheme in (rotated, get_scheme("rfi6"), get_scheme("tcq4")):

@@ -1,11 +1,13 @@
 """The kernels against each scheme's plain `decode`: on the GPU if there is one, else in Triton's interpreter."""
 
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from itertools import pairwise, product
 
 import pytest
 import torch
 
+from quantizer.tuning.timing import captured
 from schemes import BlockScales, Table, all_schemes, get_scheme
 from schemes.codecs.trellis.codec import TrellisCodec
 from schemes.encoding import Statistics, encode
@@ -138,6 +140,31 @@ def test_split_k_gemms_are_repeatable_and_reset_their_counters(config, name, sha
     results = [dispatch.linear(x, packed, None, counters, config) for _ in range(200 if ON_GPU else 2)]
     assert relative_error(results[0], exact(x, weight)) < TOLERANCE[HALF]
     assert all(torch.equal(result, results[0]) for result in results) and not counters.any()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [GemmConfig(8, 32, 128, 8, 2, 3), GemmConfig(8, 128, 256, 1, 4, 3), GemmConfig(16, 64, 128, 2, 4, 2)],
+    ids=["idle programs", "one program", "warpgroup"],
+)
+@pytest.mark.parametrize(("name", "shape"), [("rfa_rot", (75, 1184)), ("rfi3", (32, 1408)), ("tcq3", (64, 1216))])
+def test_one_tokens_gemv_is_repeatable_and_stays_within_its_row(config, name, shape):
+    (packed, (weight,)), counters = bank(get_scheme(name), 1, *shape), ops.split_k_counters(DEVICE)
+    x, bias = (torch.randn(*size, device=DEVICE).to(HALF) for size in ((2, shape[1]), shape[:1]))
+    x[1], outs = torch.nan, x.new_full((200 if ON_GPU else 2, 2, shape[0]), torch.nan)
+    for out in outs:
+        dispatch.triton.gemv(x[:1], packed, out[:1], config.fitted(packed.format), bias * 0.1, counters)
+    assert relative_error(outs[0, :1], exact(x[:1], weight, bias * 0.1)) < TOLERANCE[HALF]
+    assert (outs[:, 0] == outs[0, 0]).all() and outs[:, 1].isnan().all() and not counters.any()
+
+
+@pytest.mark.parametrize(("columns", "prologues"), [(256, 0), (16640, 1)])
+def test_one_token_needs_a_prologue_only_if_its_row_is_long(columns, prologues, monkeypatch):
+    seen, prologue = [], dispatch.triton.prologue
+    monkeypatch.setattr(dispatch.triton, "prologue", lambda *given: seen.append(given) or prologue(*given))
+    (packed, (weight,)), x = bank(get_scheme("rfi8"), 1, 32, columns), torch.randn(1, columns, device=DEVICE).to(HALF)
+    found = ops.linear(x, packed, None, ops.split_k_counters(DEVICE))
+    assert relative_error(found, exact(x, weight)) < TOLERANCE[HALF] and len(seen) == prologues
 
 
 def test_inputs_may_be_batched_strided_or_empty():
@@ -292,6 +319,20 @@ def test_kernels_under_pdl_wait_for_their_inputs(name, either_kernel):
         for _ in range(100):
             graph.replay()
             assert expected.any() and torch.equal(result, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["rfa_rot", "rfi3", "rfi6"])
+def test_the_widest_gemv_waits_for_its_inputs(name):
+    """Each result is the next input, so that a race would be passed on."""
+    (packed, (weight,)), counters = bank(get_scheme(name), 1, 2048, 2048), ops.split_k_counters(DEVICE)
+    states, config = torch.randn(9, 1, 2048, device=DEVICE).to(HALF), GemmConfig(8, 256, 256, 2, 8, 3)
+    gemv = partial(dispatch.triton.gemv, config=config, bias=None, counters=counters)
+    graph = captured([partial(gemv, x, packed, out) for x, out in pairwise(states)])
+    for _ in range(50):
+        states[1:] = torch.nan
+        graph.replay()
+        assert all(relative_error(out, exact(x, weight)) < TOLERANCE[HALF] for x, out in pairwise(states))
 
 
 @pytest.mark.gpu

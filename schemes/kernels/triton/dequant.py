@@ -26,6 +26,17 @@ def _starts(Base: tl.tensor, row: tl.tensor, LENGTH: tl.constexpr, PANELS: tl.co
 
 
 @triton.jit
+def tile_rows(n_tile: tl.tensor, N: tl.tensor, BLOCK_N: tl.constexpr, RAGGED: tl.constexpr) -> tl.tuple:
+    """A panel's first row, and the tile's counted from there. A thread's then need only one pointer."""
+    first, within = n_tile * BLOCK_N, tl.arange(0, BLOCK_N)
+    if BLOCK_N < PANEL_HEIGHT:
+        first, within = first - first % PANEL_HEIGHT, first % PANEL_HEIGHT + within
+    if RAGGED:
+        within = tl.minimum(within, N - 1 - first)
+    return first, within
+
+
+@triton.jit
 def row_starts(Codes: tl.tensor, Scales: tl.tensor, row: tl.tensor, W: tl.constexpr) -> tl.tuple:
     """The two pointers for each row that `weight_tile` reads from."""
     if W.kind == "trellis":
@@ -33,6 +44,21 @@ def row_starts(Codes: tl.tensor, Scales: tl.tensor, row: tl.tensor, W: tl.conste
     else:
         starts = _starts(Codes, row, W.words, W.panels * W.planes), _starts(Scales, row, W.groups, W.panels)
     return starts
+
+
+@triton.jit
+def prefetch(Codes: tl.tensor, row: tl.tensor, column: tl.tensor, W: tl.constexpr) -> None:
+    """Into L2, about those rows' next 256 columns. More would delay the inputs, which are needed first."""
+    if W.vendor == "nvidia":
+        height: tl.constexpr = 16 if W.kind == "trellis" else PANEL_HEIGHT if W.panels > 0 else 1
+        planes: tl.constexpr = 1 if W.kind == "trellis" else W.planes
+        count: tl.constexpr = min(256, W.k) // 32 * W.bits // planes
+        first = tl.minimum(column, W.k - min(256, W.k)) // 32 * (W.bits // planes)
+        starts = Codes + (row // height * (height * W.words) + first * height + row % height * count)
+        for plane in tl.static_range(planes):
+            for word in tl.static_range(0, count, 32):
+                at = starts + plane * height * (W.words // planes) + word
+                tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
 
 
 @triton.jit

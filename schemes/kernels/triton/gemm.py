@@ -3,45 +3,12 @@
 import triton
 import triton.language as tl
 
-from .convert import reciprocal
-from .dequant import PANEL_HEIGHT, load_row_scales, rotate_outputs, row_starts, weight_tile
+from .dequant import load_row_scales, row_starts, tile_rows, weight_tile
+from .epilogue import arrives_last, store_outputs, sum_of_parts
 from .inputs import PROLOGUE_COLUMNS
-from .pdl import pdl_wait
+from .pdl import pdl_trigger, pdl_wait
 from .tiles import as_operand, mma_order
 from .trellis import without_offset
-
-
-@triton.jit
-def _arrives_last(
-    part: tl.tensor, Parts: tl.tensor, Counter: tl.tensor, used: tl.tensor, SPLIT_K: tl.constexpr
-) -> tl.tensor:
-    """Leaves this program's part of a split-K tile for the last one to arrive."""
-    tl.store(Parts + tl.program_id(2) * part.numel, part, mask=used[:, None])
-    tl.debug_barrier()
-    return tl.atomic_add(Counter, 1, sem="acq_rel") == SPLIT_K - 1
-
-
-@triton.jit
-def _sum_of_parts(Parts: tl.tensor, used: tl.tensor, SPLIT_K: tl.constexpr) -> tl.tensor:
-    """In a fixed order. Started from zeros in the MMA's layout, it would wait for each load in turn."""
-    total = tl.load(Parts, mask=used[:, None], other=0.0, volatile=True)
-    for part in tl.static_range(1, SPLIT_K):
-        total += tl.load(Parts + part * Parts.numel, mask=used[:, None], other=0.0, volatile=True)
-    return total
-
-
-@triton.jit
-def store_outputs(
-    tile: tl.tensor, balance: tl.tensor, Bias: tl.tensor, Out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
-    used: tl.tensor, N: tl.tensor, MMAS: tl.constexpr,
-) -> None:  # fmt: skip
-    """The epilogue, for a float32 tile [BLOCK_M, BLOCK_N] that has its scales. Without a `balance` none is rotated."""
-    if balance is not None:
-        tile = rotate_outputs(tile, MMAS) * reciprocal(balance)[None, :]
-    if Bias is not None:
-        tile += tl.load(Bias + tl.minimum(out_column, N - 1)).to(tl.float32)[None, :]
-    pointers = Out + out_row.to(tl.int64)[:, None] * N + out_column[None, :]
-    tl.store(pointers, tile.to(Out.dtype.element_ty), mask=used[:, None] & (out_column < N)[None, :])
 
 
 @triton.jit
@@ -56,7 +23,7 @@ def _load_sums(Sums: tl.tensor, row: tl.tensor, used: tl.tensor, K: tl.constexpr
 def _tile(
     tensors: tl.tuple, rows: tl.tuple, out_row: tl.tensor, out_column: tl.tensor, m: tl.tensor,
     N: tl.tensor, PAIRS_PER_INPUT: tl.constexpr, W: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT_K: tl.constexpr,
-    RUN: tl.constexpr, ORDERED: tl.constexpr, MMAS: tl.constexpr,
+    RUN: tl.constexpr, ORDERED: tl.constexpr, MMAS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     X, TokenScales, Sums, Codes, Scales, RowScales, OutputBalance, Factors, Bias, Out, Partials, Counters = tensors
     K: tl.constexpr = W.k
@@ -89,21 +56,15 @@ def _tile(
         w = as_operand(weight_tile(starts, factors, step, W, BLOCK_K, dtype), RUN)
         # Weights first: the MMA wants that operand's registers interleaved, which dequantizing does for free.
         acc = tl.dot(w, tl.trans(mma_order(x, 0 if ORDERED else RUN)), acc, "ieee", out_dtype=acc.dtype)
+    pdl_trigger(PDL)
     if Sums is not None:
         if not early:
             sums = _load_sums(Sums, out_row // PAIRS_PER_INPUT, used, K)
         acc = without_offset(acc, tl.sum(sums, 1), dtype)
     result = tl.trans(acc.to(tl.float32) * (row_scales / factors)[:, None])
 
-    last = True
-    if SPLIT_K > 1:
-        cells = tl.arange(0, result.shape[0])[:, None] * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-        parts = Partials + tl.program_id(0) * (SPLIT_K * result.numel) + cells
-        last = _arrives_last(result, parts, Counters + tl.program_id(0), used, SPLIT_K)
-    if last:
-        if SPLIT_K > 1:
-            tl.store(Counters + tl.program_id(0), 0)
-            result = _sum_of_parts(parts, used, SPLIT_K)
+    if arrives_last(result, Partials, Counters, used, SPLIT_K):
+        result = sum_of_parts(result, Partials, Counters, used, SPLIT_K)
         if TokenScales is not None:
             result *= tl.load(TokenScales + out_row // PAIRS_PER_INPUT, mask=used, other=0.0)[:, None]
         if OutputBalance is None:
@@ -152,12 +113,7 @@ def gemm_kernel(
         tile, n_tile = tl.swizzle2d(tile, n_tile, tl.num_programs(0) // n_tiles, n_tiles, 2048 // BLOCK_M)
     out_row = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     out_column = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    # Counted from the start of a panel, a thread's rows lie at constant offsets, and need only one pointer.
-    first, within = n_tile * BLOCK_N, tl.arange(0, BLOCK_N)
-    if BLOCK_N < PANEL_HEIGHT:
-        first, within = first - first % PANEL_HEIGHT, first % PANEL_HEIGHT + within
-    if RAGGED:
-        within = tl.minimum(within, N - 1 - first)
+    first, within = tile_rows(n_tile, N, BLOCK_N, RAGGED)
     rows = first.to(tl.int64), within
     early: tl.constexpr = Slots is None or PROLOGUE
     pdl_wait(0 if early else PDL)
@@ -177,7 +133,7 @@ def gemm_kernel(
             # An expert's last tile is often less than half full.
             if BLOCK_M >= 64 and tl.load(pairs + BLOCK_M // 2) < 0:
                 few = tl.load(pairs + tl.arange(0, BLOCK_M // 2))
-                _tile(tensors, rows, few, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, 1, RUN, ORDERED, MMAS)
+                _tile(tensors, rows, few, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, 1, RUN, ORDERED, MMAS, PDL)
                 return
             out_row = tl.load(TilePairs + out_row)
-    _tile(tensors, rows, out_row, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, SPLIT_K, RUN, ORDERED, MMAS)
+    _tile(tensors, rows, out_row, out_column, m, N, PAIRS_PER_INPUT, W, BLOCK_K, SPLIT_K, RUN, ORDERED, MMAS, PDL)

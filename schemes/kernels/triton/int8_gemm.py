@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .gemm import store_outputs
+from .epilogue import store_outputs
 from .pdl import pdl_wait
 
 

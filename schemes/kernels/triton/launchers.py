@@ -16,6 +16,7 @@ from schemes.kernels.repack import PLAIN, TRELLIS, Packed, panel_count, plane_co
 
 from .dequant import dequantize_kernel
 from .gemm import gemm_kernel
+from .gemv import gemv_kernel
 from .inputs import PROLOGUE_COLUMNS, input_kernel
 from .int8_gemm import int8_gemm_kernel
 from .pdl import OFF, TRIGGERS, WAITS
@@ -27,6 +28,7 @@ _LEAST_WGMMA_M = 8 if TorchVersion(triton.__version__) >= "3.8" else 16
 # A larger matrix loses more by an uneven spread over the SMs than it gains by an early start. A trellis,
 # which is bound by arithmetic, does so at a quarter of the size.
 _MOST_TRIGGERING_WEIGHTS = 1 << 24
+_UNCROWDED_TILE = 16, 128, 256  # It is so large that it may always start beside its prologue.
 
 
 class WeightLayout(NamedTuple):
@@ -71,7 +73,7 @@ def _mma_run(packed: Packed, config: GemmConfig, dtype: torch.dtype) -> int:
     if vendor(device) != "nvidia" or dtype == torch.float32 or packed.scheme == PLAIN or config.block_k % 128:
         return 0
     by_warpgroup = config.warps % 4 == 0 and config.block_n >= 64
-    if by_warpgroup and architecture(device).name in ("sm100", "sm103"):
+    if by_warpgroup and architecture(device).has_tensor_memory:
         return FROM_MEMORY.value
     if by_warpgroup and config.block_m >= _LEAST_WGMMA_M and has_wgmma(device):
         return 4 // dtype.itemsize
@@ -135,6 +137,26 @@ def _gemm_pdl(packed: Packed, grouped: bool) -> int:
     return TRIGGERS if grouped or packed.out_features * packed.in_features <= most else WAITS
 
 
+def _has_offset(packed: Packed, dtype: torch.dtype) -> bool:
+    return packed.format.values == TRELLIS and vendor(packed.codes.device) == "nvidia" and dtype.itemsize == 2
+
+
+def gemv(x: Tensor, packed: Packed, out: Tensor, config: GemmConfig, bias: Tensor | None, counters: Tensor) -> Tensor:
+    """For one token, with a config from `gemv_config`."""
+    n, tiles = out.shape[1], triton.cdiv(out.shape[1], config.block_n)
+    partials = x.new_empty(tiles, config.split_k, config.block_n, dtype=torch.float32) if config.split_k > 1 else None
+    # An early start hides the rotation. Tiles of eight warps are too large to crowd, unless their codes are short.
+    wide = config.warps == 8
+    early = packed.format.bits >= 4 if wide else n * packed.in_features <= _MOST_TRIGGERING_WEIGHTS
+    gemv_kernel[tiles, 1, config.split_k](
+        x, packed.balance if packed.rotated else None, *_weights(packed)[:4], bias, out, partials, counters, n,
+        n % config.block_n > 0, _layout(packed), *config[:4], _mma_run(packed, config, x.dtype),
+        rotation_size(packed.format), _has_offset(packed, x.dtype), num_warps=config.warps, num_stages=config.stages,
+        **{"maxnreg": 128} if wide else {}, **_pdl(x, TRIGGERS if early and packed.rotated else WAITS),
+    )  # fmt: skip
+    return out
+
+
 def gemm(
     x: Tensor,  # [M, K], or [M / top_k, K] for the experts' gate and up
     packed: Packed,
@@ -152,10 +174,11 @@ def gemm(
     run, pdl = _mma_run(packed, config, dtype), _gemm_pdl(packed, routes is not None)
     # A warpgroup's MMA reads x from shared memory, so reordering it in the main loop costs a round trip.
     ordered = run * dtype.itemsize == 4 and packed.in_features % 128 == 0
-    offset = packed.format.values == TRELLIS and vendor(x.device) == "nvidia" and dtype.itemsize == 2
+    offset = _has_offset(packed, dtype)
     inputs = Inputs(x)
     if has_prologue := packed.rotated or gating is not None or (ordered and config.block_m > 32):
-        inputs = prologue(x, packed, dtype, pdl if config.block_m <= 16 else WAITS, run * ordered, gating, offset)
+        before = TRIGGERS if config[:3] == _UNCROWDED_TILE else pdl if config.block_m <= 16 else WAITS
+        inputs = prologue(x, packed, dtype, before, run * ordered, gating, offset)
 
     tiles = (len(routes.experts) if routes else triton.cdiv(m, config.block_m)) * triton.cdiv(n, config.block_n)
     splits = counters is not None and tiles <= MAX_SPLIT_K_TILES and architecture(x.device).coherent

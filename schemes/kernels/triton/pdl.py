@@ -15,4 +15,11 @@ def pdl_wait(PDL: tl.constexpr) -> None:
     if PDL > 0:
         tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)
     if PDL == _TRIGGERS:
+        pdl_trigger(PDL)
+
+
+@triton.jit
+def pdl_trigger(PDL: tl.constexpr) -> None:
+    """Only after `pdl_wait`. Once every program is past this, the next kernel may start."""
+    if PDL > 0:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
