@@ -121,6 +121,13 @@ def test_a_large_matrix_changes_kernel_as_m_grows():
     assert plans[0].config.split_k == 1 and beyond is None
 
 
+@pytest.mark.parametrize("name", ["rfa_rot", "rfi4", "mxfp4_rot", "tcq2"])
+def test_a_near_tie_goes_to_dequantizing_first(name):
+    weights = held(name, True)
+    assert costs.best_plan(weights, 2048, 16384, 8192, 132) is None
+    assert costs.best_plan(weights, 512, 16384, 8192, 132)
+
+
 def test_a_last_wave_that_is_mostly_empty_goes_to_a_tail():
     _, config, tail = costs.best_plan(held("int4"), 1024, 5120, 17408, 132)
     assert 120 < math.prod(grid(config, 1024, tail.start)) <= 132 and tail.start % config.block_n == 0
