@@ -25,7 +25,7 @@ from .formats import BLOCK_K, Weights
 MOST_DECODE_M = 128
 _MOST_PREFILL_M = 4096  # Beyond that, dequantizing the matrix once costs less than a tenth.
 _LEAST_TAIL_GAIN = 1.03  # Idle SMs leave their power to the others, so a tail gains less than estimated.
-_LEAST_FUSED_GAIN = 1.03  # At the power limit, which the sweep does not reach, dequantizing for each tile costs more.
+_LEAST_FUSED_GAIN = 1.03  # Under sustained load, dequantizing for each tile costs more than in the sweep.
 _HEIGHTS = 16, 32, 48, 64, 80, 96, 128, 160, 192, 256  # of a grouped GEMM's tiles
 _LEAST_GROUPED_TOKENS = 4  # Up to so many for the average expert, Triton's mma.sync is faster than wgmma.
 GATE_UP, DOWN = DecodeConfig(1, 2, 4, 2, True), DecodeConfig(1, 2, 2, 4, True)
