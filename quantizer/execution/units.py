@@ -56,8 +56,8 @@ class Unit(NamedTuple):
         own = own.union(*(matrix.files for matrix in self.task.beside))
         return own | self.statistics.files if self.statistics else own
 
-    def sliced(self, weights: int) -> list["Unit"]:
-        rows = UNIT_ROWS if weights >= UNIT_ROWS * self.matrix.columns else 1
+    def sliced(self, weights: int, fewest_rows: int = 1) -> list["Unit"]:
+        rows = UNIT_ROWS if weights >= UNIT_ROWS * self.matrix.columns else fewest_rows
         ranges = _row_ranges(cast(Convert, self.task), weights, self.start, self.stop, rows)
         return [self._replace(start=start, stop=stop) for start, stop in ranges]
 

@@ -14,7 +14,7 @@ from quantizer.core import BadWeights, OpenFiles, QuantizeError
 from quantizer.planning import SHAPE, Convert, Copy
 from quantizer.writer import ShardWriter, UnitResult, Write, as_bytes
 from schemes.encoding import Statistics
-from schemes.ldlq import BlockLDL
+from schemes.ldlq import OUTPUT_BLOCK, BlockLDL
 
 from .checks import bad_weights, check_first_block, has_non_finite
 from .encoding import EncodeCall, EncodedRows, encode_rows, squared_sums
@@ -118,7 +118,11 @@ class Worker:
             return self._together([part], [own], ldl, stream, writer)[0]
 
         limit = next(starts) * units[0].matrix.columns >> self._shortages - 1
-        return [np.hstack([alone(part, first - unit.start) for part in unit.sliced(limit)]) for unit, first in placed]
+        fewest = 1 if statistics.output_hessian is None else OUTPUT_BLOCK  # Two-sided LDLQ needs whole blocks.
+        return [
+            np.hstack([alone(part, first - unit.start) for part in unit.sliced(limit, fewest)])
+            for unit, first in placed
+        ]
 
     def _together(
         self,
