@@ -42,12 +42,6 @@ def mixtral(tmp_path):
     return with_tokenizer(write(tmp_path / "source", tensors, config))
 
 
-@pytest.fixture
-def llama(tmp_path):
-    """Dense: in an MoE, one rounding can send a token to another expert, and change that expert's error tenfold."""
-    return with_tokenizer(tiny(tmp_path / "dense", "LlamaForCausalLM", hidden_size=128, intermediate_size=128))
-
-
 def test_the_built_in_sample_is_large_enough(mixtral):
     sample = calibration_sample(open_checkpoint(mixtral).store, None)
     assert sample.sequences.numel() >= 32_000 and sample.natural < len(sample.sequences)
@@ -171,22 +165,22 @@ def short_of_memory(monkeypatch, most_rows):
     return calls
 
 
-def test_ldlq_short_of_memory_takes_fewer_rows(llama, text, tmp_path, out, monkeypatch):
+def test_ldlq_short_of_memory_takes_fewer_rows(mixtral, text, tmp_path, out, monkeypatch):
     options, whole = Options(calibrate_text=text, device="cpu"), short_of_memory(monkeypatch, 10_000)
-    expected = quantize(llama, "rfa_s", tmp_path / "expected", options=options)
+    expected = quantize(mixtral, "rfa_s", tmp_path / "expected", options=options)
     parts = short_of_memory(monkeypatch, 78)
-    report = quantize(llama, "rfa_s", out, options=options)
-    assert report.relative_mse == pytest.approx(expected.relative_mse, rel=0.01) and verify(out, llama).ok
+    report = quantize(mixtral, "rfa_s", out, options=options)
+    assert report.relative_mse == pytest.approx(expected.relative_mse, rel=0.01) and verify(out, mixtral).ok
     assert len(parts) > len(whole)
     assert (
         sum(rows for rows, two_sided in parts if two_sided) == sum(rows for rows, two_sided in whole if two_sided) > 0
     )
 
 
-def test_ldlq_without_memory_for_a_block_of_rows_is_refused(llama, text, out, monkeypatch):
+def test_ldlq_without_memory_for_a_block_of_rows_is_refused(mixtral, text, out, monkeypatch):
     short_of_memory(monkeypatch, 63)
     with pytest.raises(quantizer.QuantizeError, match="out of memory even for a few rows"):
-        quantize(llama, "rfa_s", out, options=Options(calibrate_text=text, device="cpu"))
+        quantize(mixtral, "rfa_s", out, options=Options(calibrate_text=text, device="cpu"))
 
 
 @pytest.mark.sweep
