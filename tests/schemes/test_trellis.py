@@ -55,6 +55,18 @@ def test_numba_gives_the_references_symbols(code):
 
 
 @each_code
+def test_numba_settles_close_calls_as_the_reference_does(code):
+    targets = as_targets(code, torch.randn(96, RING) * 35)
+    assert torch.equal(cpu.viterbi(code, targets), reference.viterbi(code, targets))
+
+
+@pytest.mark.parametrize("code", [Code(2, 14, 0x9691514D), Code(5, 12, 0x9691514D)], ids=str)
+def test_numba_takes_the_most_and_the_fewest_states(code):
+    targets = awkward_targets(code, RING)
+    assert torch.equal(cpu.viterbi(code, targets), reference.viterbi(code, targets))
+
+
+@each_code
 def test_triton_gives_the_references_symbols(code, monkeypatch):
     if GPU == "cpu":  # The interpreter takes seconds for a whole ring.
         shorten_rings(monkeypatch, 8, 4)
