@@ -29,6 +29,9 @@ from quantizer.core.devices import cpu_count
 from quantizer.formats.names import MANIFEST
 from quantizer.model.model import read_model
 from quantizer.pipeline.job import open_job, plan_job
+from quantizer.tuning.timing import microseconds
+from schemes import get_scheme
+from schemes.codecs.base import Hints
 
 from .generated import write_minimax
 from .limits import moving_seconds, searches
@@ -131,7 +134,7 @@ def _streamed(source: Path, scheme: str, work: Path) -> str:
     seconds, weights, report = timed(source, scheme, work, STREAMING)
     done.set()
     return (
-        f"{weights / 1e9:.1f} G weights in {seconds:.2f} s: {weights / seconds / 1e9:.2f} G/s, "
+        f"{weights / 1e9:.1f} G weights in {seconds:.2f} s: {weights / seconds / 1e9:.3g} G/s, "
         f"MSE {report.relative_mse}, "
         f"+{(free - torch.cuda.mem_get_info()[0]) / 2**30:.2f} GiB GPU, +{(peak[0] - idle) / 2**30:.2f} GiB RAM"
     )
@@ -165,6 +168,24 @@ def gpu(folder: Path, layers: int) -> None:
             timed(tiny, "mxfp4_16", work, options)[2].relative_mse for options in (STREAMING, Options(device="cpu"))
         ]
         click.echo("relative MSE on the GPU {}, on the CPU {}".format(*errors))
+
+
+@main.command()
+@ram_disk
+@click.option("--scheme", default="tcq4", show_default=True, help="For the layer.")
+def trellis(folder: Path, scheme: str) -> None:
+    """On the GPU: each trellis code's encoder on one matrix, and GPU streaming of a full-size M2.7 layer."""
+    hints = Hints(torch.ones(4096, device="cuda"), None, {}, "gpu")
+
+    def rate(name: str, rows: int) -> str:
+        codec, weights = get_scheme(name).codec, torch.randn(rows, 4096, device="cuda")
+        (taken,) = microseconds([lambda: codec.encode(weights.clone(), hints)])
+        return f"{weights.numel() / taken:.0f} M/s on {rows} x 4096"
+
+    for name in ("tcq2", "tcq3", "tcq4", "tcq5"):
+        click.echo(f"{name}: {rate(name, 1024)}, {rate(name, 32)}")
+    with scratch(folder) as work:
+        click.echo(f"{scheme}: {_in_new_process(_streamed, write_minimax(work / 'source', 1), scheme, work)}")
 
 
 def _evict(folder: Path) -> None:

@@ -19,6 +19,12 @@ def on_compiled(name, values, binary):
     # The search is several times slower if a state's edges, on the second of five axes, lie in different threads.
     spreads = re.findall(r"(?:threadsPerWarp|warpsPerCTA) = \[\d+, (\d+), \d+, \d+, \d+\]", binary.asm["ttgir"])
     assert set(spreads) == {"1"}, values["BITS"]
+    # Its costs are subnormal floats, which must not be flushed to zero.
+    if CARD.is_amd:
+        assert ".amdhsa_float_denorm_mode_32 3" in binary.asm["amdgcn"]
+    else:
+        assert "fma.rn.f32" in binary.asm["ptx"]
+        assert ".ftz" not in binary.asm["ptx"]
 
 
 compile_instead(CARD, on_compiled)
@@ -26,4 +32,4 @@ torch.version.hip = "7.0" if CARD.is_amd else None
 torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=1, warp_size=CARD.warp_size)
 for bits in WIDTHS:
     with patch.object(torch.Tensor, "is_cuda", True):
-        viterbi(get_scheme(f"tcq{bits}").codec.code, torch.zeros(2, 256).int())
+        viterbi(get_scheme(f"tcq{bits}").codec.code, torch.zeros(9, 256).int())

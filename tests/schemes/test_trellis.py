@@ -75,12 +75,19 @@ def test_triton_gives_the_references_symbols(code, monkeypatch):
     assert torch.equal(gpu.viterbi(code, targets[order].to(GPU)).cpu(), reference.viterbi(code, targets)[order])
 
 
-@pytest.mark.skipif(GPU != "cpu", reason="a card runs its own vendor's arithmetic above")
-def test_amds_arithmetic_with_a_ring_at_a_time(monkeypatch):
+@pytest.mark.skipif(GPU != "cpu", reason="a card takes whole rings above")
+def test_a_saturated_ring_does_not_outgrow_the_floats():
+    targets = awkward_targets(code := get_scheme("tcq5").codec.code, RING)[3:]
+    assert torch.equal(gpu.viterbi(code, targets), reference.viterbi(code, targets))
+
+
+@pytest.mark.skipif(GPU != "cpu", reason="a card takes rings in turn above")
+@pytest.mark.parametrize("hip", [None, "7.0"])
+def test_a_program_traces_a_ring_while_it_searches_the_next(hip, monkeypatch):
     shorten_rings(monkeypatch, 8, 4)
-    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(gpu, "INTERPRETED", False)
-    targets = awkward_targets(code := get_scheme("tcq5").codec.code, 8)[2:5]
+    targets = awkward_targets(code := get_scheme("tcq5").codec.code, 8)[1:5]
     assert torch.equal(gpu.viterbi(code, targets), reference.viterbi(code, targets))
 
 
