@@ -176,7 +176,7 @@ def prepare(scheme: Scheme | None, tensors: Mapping[str, Tensor], columns: int, 
         row_scales = codes.new_ones(codes.shape[:2], dtype=torch.float32)
         return Packed(PLAIN, columns, codes, row_scales[..., None], row_scales, *balances, nothing)
     scales, row_scales = scheme.codec.kernel_scales(tensors)
-    factors = int8_factors(scheme, scales) if int8 and takes_int8(scheme) else nothing
+    factors = int8_factors(scheme, codes, scales) if int8 and takes_int8(scheme) else nothing
     scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e4m3fn else scales
     format = format_of(key := scheme_key(scheme))
     panels = panel_count(format, codes.shape[1], columns)

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from schemes import all_schemes, get_scheme
+from schemes import all_schemes, get_scheme, int8
+from schemes.encoding import Statistics, encode
 from schemes.int8 import LEAST_EXPERT_TOKENS, LEAST_TOKENS, rounded_inputs, takes_int8
 from schemes.kernels import dispatch, ops
 from schemes.kernels.configs import GemmConfig
+from schemes.kernels.repack import prepare
 from tests.support import sampled
 from tests.support.checkpoints import relative_error
 from tests.support.kernels import DEVICE, DTYPES, HALF, ON_GPU, TOLERANCE, Layer, bank, exact, linear
@@ -28,6 +30,25 @@ def test_a_linear_layer_rounds_as_specified(name, config, columns):
     # Ties, and scaling in float16 on NVIDIA's cards, move a few weights by one step.
     assert relative_error(found, specified) < 1e-5
     assert relative_error(found, exact(x, weight, bias) / size) > ROUNDING[0] / 2
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("tcq")])
+def test_each_rows_largest_weight_becomes_127(name, monkeypatch):
+    monkeypatch.setattr(int8, "_CHUNK_BYTES", 1000)
+    scheme = get_scheme(name)
+    each = [encode(scheme, torch.randn(64, 256), Statistics()).tensors for _ in range(2)]
+    packed = prepare(scheme, {suffix: torch.stack([t[suffix] for t in each]) for suffix in each[0]}, 256, int8=True)
+    largest = torch.stack([scheme.codec.decode(tensors).abs().amax(1) for tensors in each])
+    torch.testing.assert_close(largest / packed.row_scales * packed.int8_factors, torch.full_like(largest, 127))
+
+
+def test_codes_of_zero_under_a_scale_give_zeros():
+    tensors = encode(scheme := get_scheme("mxfp4_rot"), torch.randn(64, 256), Statistics()).tensors
+    tensors["weight_packed"][0] = 0
+    packed = prepare(scheme, {suffix: tensor[None].to(DEVICE) for suffix, tensor in tensors.items()}, 256, int8=True)
+    found = linear(torch.randn(LEAST_TOKENS, 256, device=DEVICE).to(HALF), packed)
+    assert not found[:, 0].any() and found[:, 1].all()
+    assert (scheme.scales.of_groups(tensors["weight_scale"][0].to(DEVICE)) * packed.int8_factors[0, 0]).max() < 65504
 
 
 @pytest.mark.parametrize("name", ["rfa_rot", "tcq3"])
