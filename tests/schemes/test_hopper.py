@@ -121,11 +121,16 @@ def test_a_large_matrix_changes_kernel_as_m_grows():
     assert plans[0].config.split_k == 1 and beyond is None
 
 
-@pytest.mark.parametrize("name", ["rfa_rot", "rfi4", "mxfp4_rot", "tcq2"])
-def test_a_near_tie_goes_to_dequantizing_first(name):
+@pytest.mark.parametrize("name", ["rfa_rot", "rfi3", "mxfp4_rot", "tcq2"])
+def test_in_int8_a_near_tie_on_a_large_matrix_goes_to_dequantizing_first(name):
     weights = held(name, True)
     assert costs.best_plan(weights, 2048, 16384, 8192, 132) is None
     assert costs.best_plan(weights, 512, 16384, 8192, 132)
+
+
+def test_a_near_tie_stays_fused_in_16_bits_and_on_a_smaller_matrix():
+    assert costs.best_plan(held("tcq3"), 4096, 16384, 8192, 132)
+    assert costs.best_plan(held("rfa_rot", True), 1024, 6144, 4096, 132)
 
 
 def test_a_last_wave_that_is_mostly_empty_goes_to_a_tail():

@@ -25,7 +25,6 @@ from .formats import BLOCK_K, Weights
 MOST_DECODE_M = 128
 _MOST_PREFILL_M = 4096  # Beyond that, dequantizing the matrix once costs less than a tenth.
 _LEAST_TAIL_GAIN = 1.03  # Idle SMs leave their power to the others, so a tail gains less than estimated.
-_LEAST_FUSED_GAIN = 1.03  # Under sustained load, dequantizing for each tile costs more than in the sweep.
 _HEIGHTS = 16, 32, 48, 64, 80, 96, 128, 160, 192, 256  # of a grouped GEMM's tiles
 _LEAST_GROUPED_TOKENS = 4  # Up to so many for the average expert, Triton's mma.sync is faster than wgmma.
 GATE_UP, DOWN = DecodeConfig(1, 2, 4, 2, True), DecodeConfig(1, 2, 2, 4, True)
@@ -210,6 +209,13 @@ def estimate(weights: Weights, m: int, n: int, k: int, sms: int, config: Config 
     return sum(rate * amount for rate, amount in terms)
 
 
+def _least_fused_gain(weights: Weights, size: int) -> float:
+    """Over dequantizing first. It corrects for sustained load, which the sweep's replays are too short for."""
+    if not weights.int8:
+        return 0.95
+    return 1.12 if size >= 48 << 20 else 1.03
+
+
 def _estimates(weights: Weights, m: int, n: int, k: int, sms: int) -> Iterator[tuple[float, Plan | None]]:
     def without_prologue(config: Config, outputs: int) -> float:
         own = work(weights, config, m, outputs, k, sms)._replace(prologue=False)
@@ -218,7 +224,7 @@ def _estimates(weights: Weights, m: int, n: int, k: int, sms: int) -> Iterator[t
     configs = list(suitable(weights, m))
     yield from ((estimate(weights, m, n, k, sms, config), Plan(weights, config)) for config in configs)
     if m > MOST_DECODE_M:
-        yield estimate(weights, m, n, k, sms, None) / _LEAST_FUSED_GAIN, None
+        yield estimate(weights, m, n, k, sms, None) / _least_fused_gain(weights, n * k), None
     # Whole waves in a config that takes the least time for each output, and a tail in any.
     tiles = [config for config in configs if isinstance(config, PrefillConfig)]
     starts = {tile: _in_waves(weights, tile, m, n, sms) for tile in tiles if tile.split_k == 1}
