@@ -132,7 +132,7 @@ def _viterbi_kernel(
 
 def viterbi(code: Code, targets: Tensor) -> Tensor:
     card, nvidia = torch.cuda.get_device_properties(targets.device) if targets.is_cuda else None, not torch.version.hip
-    # With two registers for each, an NVIDIA SM has room for two programs or more, which fill each other's waits.
+    # With two registers a window, an NVIDIA SM has room for two programs or more, which fill each other's waits.
     windows = 128 if nvidia and code.window > 12 and code.bits > 2 else 64
     threads, own = (1 << code.window) // windows, min(1 << code.bits, windows >> code.bits)
     word = torch.uint8 if own * code.bits <= 8 else torch.int16 if own * code.bits <= 16 else torch.int32
