@@ -16,7 +16,7 @@ _WORTH_PROCESSES = 2 * 10**9  # weights; below that, starting them takes longer 
 _MOST_PROCESSES = 32
 _CROWDED_WEIGHTS = 1 << 19  # Many cores share one cache.
 _LDLQ_ROWS = 512, 8192  # the fewest that keep a CPU thread and a GPU busy in each of LDLQ's steps
-_SLOW_WEIGHTS_AN_HOUR = 4 * 10**9  # on one core
+_SLOW_WEIGHTS_AN_HOUR = 8 * 10**9  # tcq4 on one core: 6 on a Xeon, 10 on a Zen 5
 
 
 def _is_slow(unit: Unit) -> bool:
